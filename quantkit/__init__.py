@@ -1,0 +1,23 @@
+"""Fast, accurate, streaming quantization of language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quantkit.errors import QuantkitError
+
+if TYPE_CHECKING:
+    from quantkit.evaluation import evaluate
+    from quantkit.inspection import inspect
+    from quantkit.quantization import quantize
+
+__version__ = "0.1.0"
+__all__ = ["QuantkitError", "evaluate", "inspect", "quantize"]
+
+_HOMES = {"quantize": "quantization", "evaluate": "evaluation", "inspect": "inspection"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `quantkit --help` does not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
+    return getattr(import_module(f"quantkit.{_HOMES[name]}"), name)

@@ -1,0 +1,32 @@
+"""The command line. It only parses and prints, and imports torch only once a command runs."""
+
+import os
+import sys
+
+import typer
+
+from quantkit.cli import evaluate, inspect, quantize
+from quantkit.cli.display import say
+from quantkit.errors import QuantkitError
+
+app = typer.Typer(
+    help="Quantize language models, one layer at a time.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("quantize")(quantize.command)
+app.command("eval")(evaluate.command)
+app.command("inspect")(inspect.command)
+
+
+def main() -> None:
+    # Huge pages spare torch a page fault for every 4 kB of each large temporary on a CPU.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="quantkit")
+    except (QuantkitError, OSError) as error:
+        say(f"Error: {error}", "red")
+        sys.exit(1)

@@ -1,0 +1,88 @@
+"""Progress and messages on stderr, results on stdout. Names and paths are never read as markup."""
+
+import json
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import rich.progress
+from rich.console import Console
+
+from quantkit.progress import Progress
+
+_PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+messages = Console(stderr=True, **_PLAIN)
+results = Console(**_PLAIN)
+
+
+def say(message: str, style: str | None = None) -> None:
+    messages.print(message, style=style)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def print_facts(console: Console, facts: Iterable[tuple[str, str]]) -> None:
+    facts = list(facts)
+    width = max(len(label) for label, _ in facts)
+    for label, value in facts:
+        console.print(f"{label:<{width}}  {value}")
+
+
+def size(count: float) -> str:
+    unit, scale = next((unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if count >= scale)
+    return f"{count / (scale or 1e3):.1f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
+
+
+def grid(settings: dict[str, Any]) -> str:
+    group = "per channel" if settings["group_size"] == -1 else f"groups of {settings['group_size']}"
+    return f"{settings['bits']} bits, {group}, {'symmetric' if settings['symmetric'] else 'asymmetric'}"
+
+
+def data(sample: dict[str, Any]) -> str:
+    rows = f"{sample['rows']:,} rows of up to {sample['seq_len']:,} tokens"
+    return f"{sample['dataset']}: {rows}, {sample['tokens']:,} tokens in all (BOS: {sample['bos']})"
+
+
+class Bar(Progress):
+    """A progress bar with the time left, on terminals."""
+
+    def __init__(self) -> None:
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}"),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TextColumn("{task.fields[left]}"),
+            console=messages,
+            transient=True,
+            disable=not messages.is_terminal,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("Checking the model and the data", total=None, left="")
+        self._title, self._first, self._began, self._total = "", 0, 0.0, 0
+
+    def __enter__(self) -> "Bar":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if messages.is_terminal:
+            self._bar.stop()
+
+    def time_left(self, done: int) -> str:
+        if not self._first < done < self._total:
+            return ""
+        return f"{duration((time.monotonic() - self._began) / (done - self._first) * (self._total - done))} left"
+
+    def stage(self, title: str, done: int, total: int) -> None:
+        if title != self._title:
+            self._title, self._first, self._began, self._total = title, done, time.monotonic(), total
+        self._bar.update(self._task, description=title, completed=done, total=total, left=self.time_left(done))
+
+    def note(self, message: str) -> None:
+        say(f"Note: {message}", "yellow")

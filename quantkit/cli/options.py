@@ -1,0 +1,26 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+_DATA = "Data"
+
+Model = Annotated[str, Argument(help="A model's folder or hub id.", metavar="MODEL", show_default=False)]
+Dataset = Annotated[
+    str | None,
+    Option(
+        help="A text, JSONL, JSON, CSV or Parquet file, or a hub id. Default: built-in text.", rich_help_panel=_DATA
+    ),
+]
+DatasetConfig = Annotated[str | None, Option(help="The config of a hub data set.", rich_help_panel=_DATA)]
+Split = Annotated[str | None, Option(help="The split of a hub data set.", rich_help_panel=_DATA)]
+Column = Annotated[
+    str | None, Option(help="The column to read. Default: input_ids, messages or text.", rich_help_panel=_DATA)
+]
+Samples = Annotated[int | None, Option(help="The number of rows.", rich_help_panel=_DATA)]
+SeqLen = Annotated[int | None, Option(help="The most tokens in a row.", rich_help_panel=_DATA)]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+MaxMemory = Annotated[float | None, Option(help="GiB of device memory to plan batches for. Default: what is free.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -1,0 +1,108 @@
+"""quantkit quantize"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+import quantkit
+from quantkit.cli import display, options
+from quantkit.errors import some
+
+_RECIPE = "Recipe"
+
+
+def command(
+    model: options.Model,
+    output: Annotated[Path | None, Option("--output", "-o", help="Default: NAME-SCHEME-METHOD, here.")] = None,
+    method: Annotated[str | None, Option(help="gptq (default) or rtn.", rich_help_panel=_RECIPE)] = None,
+    effort: Annotated[str | None, Option(help="fast (default).", rich_help_panel=_RECIPE)] = None,
+    scheme: Annotated[str | None, Option(help="w2a16 to w8a16. Default: w4a16.", rich_help_panel=_RECIPE)] = None,
+    bits: Annotated[int | None, Option(help="2 to 8. Default: 4.", rich_help_panel=_RECIPE)] = None,
+    group_size: Annotated[
+        int | None,
+        Option(help="Weights for each scale; -1 for per channel. Default: 128, 64 or 32.", rich_help_panel=_RECIPE),
+    ] = None,
+    symmetric: Annotated[
+        bool | None, Option("--symmetric/--asymmetric", help="Default: symmetric.", rich_help_panel=_RECIPE)
+    ] = None,
+    format: Annotated[str | None, Option(help="compressed-tensors (default).", rich_help_panel=_RECIPE)] = None,
+    recipe: Annotated[
+        str | None, Option(help="A YAML file or a recipe's name. Options take precedence.", rich_help_panel=_RECIPE)
+    ] = None,
+    dataset: options.Dataset = None,
+    dataset_config: options.DatasetConfig = None,
+    split: options.Split = None,
+    column: options.Column = None,
+    samples: options.Samples = None,
+    seq_len: options.SeqLen = None,
+    seed: Annotated[int | None, Option(help="Picks the rows. Default: 0.", rich_help_panel="Data")] = None,
+    device: options.Device = None,
+    max_memory: options.MaxMemory = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace an earlier result, or another job's unfinished work.")
+    ] = False,
+    strict: Annotated[bool, Option("--strict", help="Fail if any module needs a fallback.")] = False,
+    trust_remote_code: options.TrustRemoteCode = False,
+    json: options.Json = False,
+) -> None:
+    """Quantize a model. Run the same command again to resume an interrupted run."""
+    arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "json"}
+    try:
+        with _Display() as progress:
+            report = quantkit.quantize(**arguments, progress=progress)
+    except KeyboardInterrupt:
+        display.say("Interrupted. Run the same command to go on from the last finished layer.")
+        raise Exit(130) from None
+    if json:
+        display.print_json(report)
+    else:
+        _summarize(report)
+
+
+def _sizes(report: dict[str, Any]) -> str:
+    return (
+        f"{display.size(report['source_bytes'])} -> {display.size(report['output_bytes'])}, "
+        f"{report['bits_per_weight']:.2f} bits for each quantized weight ({report['quantized_share']:.0%} of all)"
+    )
+
+
+class _Display(display.Bar):
+    def planned(self, summary: dict[str, Any]) -> None:
+        recipe, self._layers = summary["recipe"], summary["layers"]
+        facts = [
+            ("Model", f"{summary['model']}: {summary['layers']} layers, {summary['linears']} Linears to quantize"),
+            ("Method", f"{recipe['method']}, {display.grid(recipe)}"),
+            ("Data", display.data(summary["data"]) if summary["data"] else "none needed"),
+            ("Device", f"{summary['device']} ({summary['kernels']} kernels)"),
+            ("Size", _sizes(summary)),
+            ("Output", f"{summary['output']} ({recipe['format']})"),
+        ]
+        display.print_facts(display.messages, facts)
+        for note in summary["notes"]:
+            self.note(note)
+        if summary["resumed_layers"]:
+            display.say(f"Resuming: {summary['resumed_layers']} of {summary['layers']} layers are finished.")
+
+    def layer_finished(self, index: int, modules: list[dict[str, Any]]) -> None:
+        worst = max(modules, key=lambda module: module["error"])
+        mean = sum(module["error"] for module in modules) / len(modules)
+        line = f"Layer {index + 1:>{len(str(self._layers))}}/{self._layers}  mean error {mean:6.2%}"
+        line += f"  worst {worst['error']:6.2%} in {worst['name'].rpartition('.')[2]:<10}"
+        if fallbacks := sum(bool(module["fallback"]) for module in modules):
+            line += f"  {fallbacks} fallbacks"
+        display.say((line if display.messages.is_terminal else f"{line}  {self.time_left(index + 1)}").rstrip())
+
+
+def _summarize(report: dict[str, Any]) -> None:
+    worst = max(report["modules"], key=lambda module: module["error"])
+    fallbacks = [f"{name} ({reason})" for name, reason in report["fallbacks"].items()]
+    facts = [
+        ("Wrote", f"{report['output']} in {display.duration(report['seconds'])}"),
+        ("Size", _sizes(report)),
+        ("Worst error", f"{worst['error']:.2%} in {worst['name']}"),
+        ("Fallbacks", f"{len(fallbacks)} of {report['linears']}: {some(fallbacks)}" if fallbacks else "none"),
+        ("Load with", f"transformers.AutoModelForCausalLM.from_pretrained({report['output']!r})"),
+        ("", "(needs the compressed-tensors package)"),
+    ]
+    display.print_facts(display.results, facts)

@@ -1,0 +1,71 @@
+"""Documents to token ids, with the model's own tokenizer and chat template."""
+
+import json
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from quantkit.data.documents import Document, checked_ids
+from quantkit.errors import QuantkitError, gist
+
+_TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab*", "*tiktoken*", "tekken.json")
+_FIXED_DAY = datetime(2025, 1, 1)
+
+
+class Encoder:
+    """The tokenizer is loaded on first use, so rows of token ids need none."""
+
+    def __init__(self, folder: Path, vocabulary: int, trust_remote_code: bool) -> None:
+        self.folder, self.vocabulary, self._trust_remote_code = folder, vocabulary, trust_remote_code
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        # Without any file, transformers makes up an empty tokenizer from the model type.
+        if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+            raise QuantkitError(f"{self.folder} has no tokenizer. Add its files, or give rows of input_ids.")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self._trust_remote_code)
+        except Exception as error:
+            raise QuantkitError(f"The tokenizer in {self.folder} cannot be loaded: {gist(error)}") from error
+
+    @cached_property
+    def start(self) -> list[int]:
+        """What a row begins with: BOS if the tokenizer adds one, else nothing."""
+        bos = self.tokenizer.bos_token_id
+        return [bos] if bos is not None and self.tokenizer("a")["input_ids"][:1] == [bos] else []
+
+    @cached_property
+    def separator(self) -> list[int]:
+        eos = self.tokenizer.eos_token_id
+        return [eos] if eos is not None and eos < self.vocabulary else []
+
+    def encode(self, document: Document, any_form: bool = False) -> list[int]:
+        """The tokens that follow `start`. With `any_form`, a conversation may do without the template."""
+        text = document.text if document.messages is None else self._render(document, any_form)
+        try:
+            ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        except (TypeError, UnicodeError):
+            raise QuantkitError(f"{document.where}: the text is not valid Unicode. Fix or remove that row.") from None
+        while self.start and ids[:1] == self.start:
+            del ids[0]
+        return checked_ids(document.where, ids, self.vocabulary)
+
+    def _render(self, document: Document, any_form: bool) -> str:
+        problem = "the model has no chat template. Give text rows instead"
+        if self.tokenizer.chat_template:
+            try:
+                # Some templates print today's date, which would change the data from one day to the next.
+                return self.tokenizer.apply_chat_template(
+                    document.messages, tools=document.tools, tokenize=False, strftime_now=_FIXED_DAY.strftime
+                )
+            except Exception as error:
+                problem = f"the model's chat template refuses this conversation ({gist(error)})"
+        if not any_form:
+            raise QuantkitError(f"{document.where}: {problem}.")
+        return "\n\n".join(
+            f"{turn['role'].title()}: {turn['content']}{json.dumps(turn['tool_calls']) if 'tool_calls' in turn else ''}"
+            for turn in document.messages or ()
+        )

@@ -1,0 +1,22 @@
+"""The exceptions that users are meant to see."""
+
+from collections.abc import Iterable
+
+
+class QuantkitError(Exception):
+    """A problem that the user can fix. The message names the cause and the fix."""
+
+
+class UnsupportedModel(QuantkitError):
+    """The model is intact, but quantkit cannot handle its architecture."""
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names and a count of the rest, to keep a message short."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def gist(error: BaseException) -> str:
+    """A library's message on one line."""
+    return " ".join(str(error).split())[:240] or type(error).__name__

@@ -1,0 +1,124 @@
+"""`quantkit.evaluate`: perplexity and distance from a reference, a layer at a time, in float32."""
+
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.data.encoder import Encoder
+from quantkit.data.sampling import draw
+from quantkit.errors import QuantkitError
+from quantkit.formats.compressed_tensors import dense_view
+from quantkit.hardware import device_memory, pick_device, working_on
+from quantkit.model.activations import Activations, Batch, bytes_per_token, make_batches
+from quantkit.model.checkpoint import open_checkpoint
+from quantkit.model.rehearsal import rehearsal
+from quantkit.model.stream import StreamedModel, require_finite
+from quantkit.progress import Progress
+from quantkit.recipe import DataOptions, validate
+
+ROWS, LENGTH = 32, 512
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}  # held at a time, for each model
+
+
+def evaluate(
+    model: str | Path,
+    reference: str | Path | None = None,
+    *,
+    device: str | None = None,
+    max_memory: float | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+    **data: Any,
+) -> dict[str, Any]:
+    """Score `model`: perplexity and, against `reference`, KL(reference || model) and top-1 agreement.
+
+    `data` takes `dataset`, `dataset_config`, `split`, `column`, `samples` and `seq_len`.
+    """
+    progress = progress or Progress()
+    options, target = validate(DataOptions, data), pick_device(device)
+    options = options.model_copy(update={"samples": options.samples or ROWS})
+    checkpoints = [dense_view(open_checkpoint(path)) for path in (model, reference) if path is not None]
+    with working_on(target), tempfile.TemporaryDirectory() as scratch:
+        models = [StreamedModel(checkpoint, target, torch.float32, trust_remote_code) for checkpoint in checkpoints]
+        if (sizes := [each.vocabulary for each in models])[0] != sizes[-1]:
+            raise QuantkitError(
+                f"The model has {sizes[0]} tokens and the reference {sizes[-1]}: they cannot be compared."
+            )
+        positions = min((each.positions for each in models if each.positions), default=None)
+        encoder = Encoder(checkpoints[0].folder, sizes[0], trust_remote_code)
+        sample = draw(options, encoder, positions, ROWS * LENGTH, LENGTH, seed=None)
+        for each in models:
+            with rehearsal(each, head=True):
+                pass
+
+        layer_bytes = max(4 * sum(p.numel() for p in layer.parameters()) for each in models for layer in each.layers)
+        room = (device_memory(target, max_memory) - 3 * layer_bytes) // 2
+        per_token = bytes_per_token(models[0], max(map(len, sample.rows)))
+        batches = make_batches(sample.rows, min(BATCH_TOKENS[target.type], room // per_token), target)
+        states = [Activations(each, room // len(models), Path(scratch, str(n))) for n, each in enumerate(models)]
+        for each, hidden, title in zip(models, states, ("Running the model", "Running the reference"), strict=False):
+            _run_layers(each, batches, hidden, progress, title)
+        totals = []
+        for number, batch in enumerate(batches):
+            outputs = [hidden[number] for hidden in states]
+            for row, length in enumerate(batch.lengths.tolist()):
+                progress.stage("Scoring", len(totals), len(sample.rows))
+                totals.append(_score_row(models, batch.ids[row, :length], [output[row] for output in outputs]))
+    return {"model": checkpoints[0].name, **_summarize(totals), **sample.describe()}
+
+
+def _run_layers(
+    model: StreamedModel, batches: list[Batch], hidden: Activations, progress: Progress, title: str
+) -> None:
+    for index in range(len(model.layers)):
+        progress.stage(title, index, len(model.layers))
+        tensors = {name: entry.read(model.device) for name, entry in model.layer_entries(index).items()}
+        model.require_finite(index, tensors)
+        with model.holding(index, tensors):
+            for number, batch in enumerate(batches):
+                hidden[number] = model.run_layer(index, batch.ids, hidden[number])
+
+
+def _score_row(models: list[StreamedModel], ids: Tensor, hidden: list[Tensor]) -> list[float]:
+    """The row's length, then its sums of loss and, with a reference, of that one's loss, KL and agreement."""
+    step = max(16, LOGITS[ids.device.type] // models[0].vocabulary)
+    sums = []
+    for start in range(0, len(ids), step):
+        part, following = slice(start, start + step), ids[start + 1 : start + step + 1, None]
+        logs = []
+        for model, state in zip(models, hidden, strict=True):
+            logits = model.logits(ids[None, part], state[None, part])[0]
+            require_finite({f"The output of {model.checkpoint.name}": logits})
+            logs.append(logits.float().log_softmax(-1))
+        scores = [-log.gather(1, following).sum() for log in logs]
+        if len(logs) == 2:
+            ours, theirs = logs
+            agreed = (ours.max(-1).indices == theirs.max(-1).indices).sum()
+            scores += [torch.sub(theirs, ours, out=ours).mul_(theirs.exp_()).sum(), agreed]
+        sums.append(torch.stack(scores).double())
+    return [len(ids), *torch.stack(sums).sum(0).tolist()]
+
+
+def _summarize(totals: list[list[float]]) -> dict[str, float | None]:
+    lengths, loss, *rest = torch.tensor(totals, dtype=torch.float64).T
+    result: dict[str, float | None] = {}
+    for name, sums in zip(("perplexity", "reference_perplexity"), (loss, *rest[:1]), strict=False):
+        mean, error = _mean(sums, lengths - 1)  # a row's first token is not predicted
+        value = math.exp(min(mean, 700))
+        result |= {name: value, f"{name}_stderr": error and error * value}
+    for place, name in enumerate(("kl", "top1_agreement"), 1):
+        result[name], result[f"{name}_stderr"] = _mean(rest[place], lengths) if rest else (None, None)
+    return result
+
+
+def _mean(sums: Tensor, counts: Tensor) -> tuple[float, float | None]:
+    """The mean over tokens and its standard error, taken over rows because a row's tokens are not independent."""
+    mean, rows = float(sums.sum() / counts.sum()), len(sums)
+    if rows < 2:
+        return mean, None
+    return mean, float((sums - mean * counts).norm() / counts.sum()) * math.sqrt(rows / (rows - 1))

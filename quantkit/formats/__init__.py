@@ -1,0 +1,1 @@
+"""Containers for quantized weights, and the folder that holds them."""

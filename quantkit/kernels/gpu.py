@@ -1,0 +1,184 @@
+"""The Triton kernels. `twins` documents each function's contract.
+
+Launch settings are fixed, not autotuned: a resumed run must add in the same order to give the same bytes.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantkit.kernels import twins
+
+NAME = "triton"
+GRAM = (128, 128, 64, 4, 3, 16384)
+SWEEP = (16, 32, 4)
+SEARCH = (4096, 4)
+
+
+@triton.jit
+def _nearest(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    # Adding 1.5 * 2^23 drops the fraction, ties to even, as torch.round does.
+    return (tl.minimum(tl.maximum(x, low), high) + 12582912.0) - 12582912.0
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gram(
+    total: tl.tensor, x: tl.tensor, tiles: tl.tensor, tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr,
+    COLS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.load(tiles + 2 * tl.program_id(0)) * ROWS + tl.arange(0, ROWS)
+    j = tl.load(tiles + 2 * tl.program_id(0) + 1) * COLS + tl.arange(0, COLS)
+    t = tl.arange(0, STEP)
+    left = x + t[None, :] * width + i[:, None]
+    right = x + t[:, None] * width + j[None, :]
+    acc = tl.zeros((ROWS, COLS), tl.float32)
+    for start in range(0, tokens, STEP):
+        live = t < tokens - start
+        a = tl.load(left, live[None, :] & (i < width)[:, None], 0.0)
+        b = tl.load(right, live[:, None] & (j < width)[None, :], 0.0)
+        acc = tl.dot(a, b, acc)
+        left += STEP * width
+        right += STEP * width
+    out = total + i[:, None].to(tl.int64) * width + j[None, :]
+    inside = (i < width)[:, None] & (j < width)[None, :]
+    tl.store(out, tl.load(out, inside) + acc, inside)
+
+
+@cache
+def _lower_tiles(width: int, rows: int, cols: int, device: torch.device) -> Tensor:
+    """The tiles that touch the lower triangle, in bands so that neighbours share their inputs in the cache."""
+    tiles = [
+        (i, j) for i in range(triton.cdiv(width, rows)) for j in range(triton.cdiv(min((i + 1) * rows, width), cols))
+    ]
+    return torch.tensor(sorted(tiles, key=lambda tile: (tile[0] // 16, tile[1])), dtype=torch.int32, device=device)
+
+
+def add_gram(total: Tensor, x: Tensor) -> None:
+    if x.dtype == torch.float32:
+        return twins.add_gram(total, x)
+    rows, cols, step, warps, stages, size = GRAM
+    tiles = _lower_tiles(x.shape[1], rows, cols, x.device)
+    # Tensor cores truncate as they add, so a long sum is cut into chunks.
+    for chunk in x.contiguous().split(size):
+        _gram[(len(tiles),)](total, chunk, tiles, *chunk.shape, rows, cols, step, num_warps=warps, num_stages=stages)
+    return None
+
+
+@triton.jit
+def _search(
+    weight: tl.tensor, importance: tl.tensor, scales: tl.tensor, zeros: tl.tensor, best: tl.tensor, count: tl.tensor,
+    groups: tl.tensor, size: tl.tensor, candidates: tl.tensor, low: tl.tensor, high: tl.tensor, GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr, WHOLE: tl.constexpr,
+) -> None:  # fmt: skip
+    g = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    live = g < count
+    k = tl.arange(0, WIDTH)[None, :]
+    values = weight + g[:, None] * size + k
+    weights = importance + (g % groups)[:, None] * size + k
+    w = tl.load(values, live[:, None] & (k < size), 0.0)
+    h = tl.load(weights, live[:, None] & (k < size), 0.0)
+    least = tl.full((GROUPS,), float("inf"), tl.float32)
+    winner = tl.zeros((GROUPS,), tl.int64)
+    at = g
+    for candidate in range(candidates):
+        scale = tl.load(scales + at, live, 1.0)[:, None]
+        zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)[:, None]
+        inverse = 1.0 / scale
+        miss = w - _nearest(w * inverse, low - zero, high - zero) * scale
+        error = h * miss * miss
+        if not WHOLE:  # a long group: only its first part stays in registers
+            for start in range(WIDTH, size, WIDTH):
+                inside = live[:, None] & (k < size - start)
+                more = tl.load(values + start, inside, 0.0)
+                miss = more - _nearest(more * inverse, low - zero, high - zero) * scale
+                error += tl.load(weights + start, inside, 0.0) * miss * miss
+        total = tl.sum(error, 1)
+        winner = tl.where(total < least, candidate, winner)
+        least = tl.minimum(total, least)
+        at += count
+    tl.store(best + g, winner, live)
+
+
+def best_scales(
+    weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, low: int, high: int
+) -> Tensor:
+    best = torch.empty(scales.shape[1:], dtype=torch.int64, device=weight.device)
+    size = weight.shape[1] // best.shape[1]
+    tile, warps = SEARCH
+    width = min(triton.next_power_of_2(size), tile)
+    _search[(triton.cdiv(best.numel(), tile // width),)](
+        weight.contiguous(), importance.contiguous(), scales, zeros, best, best.numel(), best.shape[1], size, len(scales), float(low), float(high),
+        tile // width, width, size <= width, num_warps=warps,
+    )  # fmt: skip
+    return best
+
+
+@triton.jit
+def _sweep(
+    weight: tl.tensor, carry: tl.tensor, feedback: tl.tensor, group: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    codes: tl.tensor, columns: tl.tensor, rows: tl.tensor, stride: tl.tensor, low: tl.tensor, high: tl.tensor,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    n = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    lane = tl.arange(0, STEP)
+    for start in range(0, columns, STEP):
+        k = (start + lane)[:, None]
+        live = (k < columns) & (n < rows)
+        w = tl.load(weight + k * rows + n, live, 0.0)
+        target = w + tl.load(carry + k * rows + n, live, 0.0)
+        for done in range(0, start, STEP):
+            gain = tl.load(feedback + k * stride + (done + lane)[None, :], k < columns, 0.0)
+            target = tl.dot(gain, tl.load(weight + (done + lane)[:, None] * rows + n, n < rows, 0.0), target, "ieee")
+        at = tl.load(group + k, k < columns, 0) * rows + n
+        scale = tl.load(scales + at, live, 1.0)
+        zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)
+        inverse = 1.0 / scale
+        # After step j, columns up to j + 1 have their final targets.
+        for j in tl.static_range(STEP - 1):
+            error = w - _nearest(target * inverse, low - zero, high - zero) * scale
+            settled = tl.sum(tl.where(lane[:, None] == j, error, 0.0), 0, keep_dims=True)
+            target += tl.load(feedback + k * stride + start + j, (lane[:, None] > j) & (k < columns), 0.0) * settled
+        level = _nearest(target * inverse, low - zero, high - zero)
+        tl.store(codes + k * rows + n, (level + zero).to(tl.int8), live)
+        tl.debug_barrier()  # threads may hold copies of `w`: all have read it
+        tl.store(weight + k * rows + n, w - level * scale, live)
+        tl.debug_barrier()  # the next step reads errors that other threads wrote
+
+
+def sweep(
+    weight: Tensor, carry: Tensor, feedback: Tensor, group: Tensor,
+    scales: Tensor, zeros: Tensor | None, codes: Tensor, low: int, high: int,
+) -> None:  # fmt: skip
+    rows, step, warps = SWEEP
+    _sweep[(triton.cdiv(weight.shape[1], rows),)](
+        weight, carry, feedback, group, scales, zeros, codes, *weight.shape, feedback.stride(0),
+        float(low), float(high), rows, step, num_warps=warps, num_stages=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _pack(
+    codes: tl.tensor, packed: tl.tensor, columns: tl.tensor, words: tl.tensor, BITS: tl.constexpr, WORDS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    word = tl.program_id(1) * WORDS + tl.arange(0, WORDS)
+    # Each word gathers the values that overlap it; `shift` is negative for one that began in the word before.
+    k = (word * 32 // BITS)[:, None] + tl.arange(0, SPAN)[None, :]
+    shift = k * BITS - word[:, None] * 32
+    live = (k < columns) & (shift < 32)
+    value = tl.load(codes + row * columns + k, live, 0).to(tl.int32) + (1 << (BITS - 1))
+    part = (value >> tl.maximum(-shift, 0)) << tl.minimum(tl.maximum(shift, 0), 31)
+    tl.store(packed + row * words + word, tl.sum(tl.where(live, part, 0), 1), word < words)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    rows, columns = codes.shape
+    words = triton.cdiv(columns * bits, 32)
+    packed = torch.empty(rows, words, dtype=torch.int32, device=codes.device)
+    span = triton.next_power_of_2(32 // bits + (2 if 32 % bits else 0))
+    _pack[rows, triton.cdiv(words, 256)](codes.contiguous(), packed, columns, words, bits, 256, span)
+    return packed

@@ -1,0 +1,68 @@
+"""Writing files so that a crash leaves the old one or the new one, and telling whether a file has changed."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+_PIECE = 64 << 20
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, content: Any) -> None:
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes files that only their owner can read
+
+
+def _hash_piece(path: Path, start: int) -> bytes:
+    hashed, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while file.tell() < start + _PIECE and (size := file.readinto(buffer[: start + _PIECE - file.tell()])):
+            hashed.update(buffer[:size])
+    return hashed.digest()
+
+
+def _pieces(path: Path) -> range:
+    return range(0, path.stat().st_size, _PIECE)
+
+
+def digest(path: Path) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(_hash_piece(path, start) for start in _pieces(path)))
+
+
+@contextmanager
+def hashing(paths: Iterable[Path]) -> Iterator[Callable[[], dict[str, str]]]:
+    """Take the `digest` of large files in the background. The function that it gives waits for them."""
+    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+    try:
+        jobs = {path.name: [pool.submit(_hash_piece, path, start) for start in _pieces(path)] for path in paths}
+        yield lambda: {name: xxhash.xxh3_128_hexdigest(b"".join(j.result() for j in js)) for name, js in jobs.items()}
+    finally:
+        pool.shutdown(cancel_futures=True)

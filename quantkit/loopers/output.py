@@ -1,0 +1,98 @@
+"""The output folder: whether it may be written, what goes in beside the shards, and putting it in place."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from quantkit.errors import QuantkitError
+from quantkit.formats import compressed_tensors
+from quantkit.hardware import host_memory
+from quantkit.loopers.files import sync, write_json
+from quantkit.loopers.work import Work, only_cleanup_left, work_folder
+from quantkit.model.checkpoint import CONFIG, INDEX, files_in, read_json
+from quantkit.plan import Plan
+
+REPORT = "quantkit-report.json"
+RECIPE = "quantkit-recipe.yaml"
+
+
+def check_output(output: Path, source: Path, force: bool) -> None:
+    if output.is_relative_to(source):
+        raise QuantkitError(f"The output {output} is the source folder or lies inside it. Choose another with -o.")
+    if source.is_relative_to(output) or source.is_relative_to(work_folder(output)):
+        raise QuantkitError(f"The source lies inside the output {output}. Choose another output with -o.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        if not (output / REPORT).is_file():
+            raise QuantkitError(
+                f"{output} already exists and quantkit did not write it, so even --force will not replace it. "
+                "Choose another output with -o."
+            )
+        if not force and not only_cleanup_left(output):
+            raise QuantkitError(f"{output} already exists. Add --force to replace it, or choose another with -o.")
+    if os.path.ismount(output):
+        raise QuantkitError(f"{output} is a mount point, which cannot be put in place whole. Name a folder inside it.")
+    parent = _existing_parent(output)
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise QuantkitError(f"{parent} is not a folder that you can write to. Choose another output with -o.")
+
+
+def _existing_parent(output: Path) -> Path:
+    return next(parent for parent in output.parents if parent.exists())
+
+
+def check_space(output: Path, plan: Plan) -> None:
+    source = plan.model.checkpoint
+    needed = plan.sizes["output_bytes"] + sum((source.folder / path).stat().st_size for path in source.other_files()[0])
+    if plan.sample:
+        scales = sum(rows * plan.grid.groups(columns) for rows, columns in plan.shapes.values())
+        hidden = plan.sample.tokens * plan.model.width * plan.model.dtype.itemsize
+        # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
+        needed += scales * plan.grid.dtype.itemsize + hidden * (3 if hidden > host_memory() // 2 else 2)
+    folder = work_folder(output)
+    needed -= sum((folder / path).stat().st_size for path in files_in(folder))
+    if (free := shutil.disk_usage(_existing_parent(output)).free) < needed:
+        raise QuantkitError(
+            f"There is too little disk space for {output}: the run needs {needed / 1e6:,.1f} MB "
+            f"and {free / 1e6:,.1f} MB is free. Free some, or choose another output with -o."
+        )
+
+
+def publish(output: Path, plan: Plan, work: Work, report: dict[str, Any]) -> dict[str, Any]:
+    """Complete the folder and rename it into place. Gives the report as saved."""
+    source, result = plan.model.checkpoint, work.result
+    shards = [work.shard(step) for step in sorted(work.records)]
+    side_files = source.other_files()[0]
+    for path in side_files:
+        _copy(source.folder / path, result / path)
+    sizes = {name: size for record in work.records.values() for name, size in record["tensors"].items()}
+    places = {name: work.shard(step).name for step, record in work.records.items() for name in record["tensors"]}
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": dict(sorted(places.items()))}
+    write_json(result / INDEX, index)
+    (result / RECIPE).write_text(yaml.safe_dump(report["recipe"], sort_keys=False), encoding="utf-8")
+    files = {*map(str, side_files), *(shard.name for shard in shards), INDEX, RECIPE, REPORT, CONFIG}
+    report = report | {"files": sorted(files)}
+
+    replacing = (output / REPORT).is_file()
+    if replacing:  # what the user has added to the old result stays
+        ours = files | set(read_json(output / REPORT).get("files", ()))
+        for path in files_in(output):
+            if str(path) not in ours and not path.match("model*.safetensors"):
+                _copy(output / path, result / path)
+    write_json(result / REPORT, report)
+    declared = compressed_tensors.config(plan.grid, plan.unquantized)
+    write_json(result / CONFIG, source.config | {"quantization_config": declared})
+    sync(result)
+    if replacing:
+        shutil.rmtree(work.folder / "replaced", ignore_errors=True)
+        output.rename(work.folder / "replaced")
+    result.rename(output)  # fails rather than replace a folder that holds anything
+    sync(output.parent)
+    return report
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    sync(shutil.copyfile(source, target))

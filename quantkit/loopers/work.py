@@ -1,0 +1,212 @@
+"""The work folder beside the output, which holds a job's finished steps until all are done.
+
+job.json            what the job is, and how its rows are batched
+model/              the result so far; it has no config.json, so nothing takes it for a model
+step-N.json         says that shard N is finished: its report and the hashes of its files
+step-N.safetensors  what a resumed run needs to run layer N again
+hidden-N/           a snapshot of the input to layer N
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from quantkit.errors import QuantkitError, some
+from quantkit.loopers.files import digest, sync, write_json, write_tensors
+from quantkit.model.activations import Activations, read_hidden, write_hidden
+from quantkit.model.shards import Entry, list_shard
+from quantkit.model.stream import require_finite
+from quantkit.plan import Plan
+
+
+def work_folder(output: Path) -> Path:
+    return output.with_name(f"{output.name}.quantkit-partial")
+
+
+def only_cleanup_left(output: Path) -> bool:
+    """Whether a run was stopped after it had published its result."""
+    folder = work_folder(output)
+    return (folder / "job.json").exists() and not (folder / "model").exists() and output.exists()
+
+
+@contextmanager
+def open_work(output: Path, plan: Plan, job: dict[str, Any], restart: bool) -> Iterator["Work"]:
+    """Begin `job`, or resume it. Other unfinished work is an error, or with `restart` is thrown away."""
+    folder = work_folder(output)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise QuantkitError(f"Another run is writing {output}. Wait for it, or choose another output.") from None
+    with lock:
+        work = Work(folder, plan, job, restart)
+        try:
+            yield work
+        finally:
+            work.writers.shutdown(cancel_futures=True)
+
+
+class Work:
+    def __init__(self, folder: Path, plan: Plan, job: dict[str, Any], restart: bool) -> None:
+        self.folder, self.result, self.scratch, self._plan = folder, folder / "model", folder / "scratch", plan
+        self._steps = len(plan.trees) + len(plan.carried)
+        self._state = _read(folder / "job.json")
+        if self._state and (changes := _differences(self._state["job"], job)):
+            if not restart:
+                raise QuantkitError(
+                    f"{folder} holds unfinished work for another job: {some(changes)}. "
+                    "Run the original command to finish it, or add --force to start again."
+                )
+            self._state = {}
+        if not self._state:
+            (folder / "job.json").unlink(missing_ok=True)
+            self._clear()
+            self.result.mkdir()
+            self._state = {"job": job, "batch_tokens": None}
+            write_json(folder / "job.json", self._state)
+        records = {step: _read(folder / f"step-{step}.json") for step in range(self._steps)}
+        self.records = {step: record for step, record in records.items() if _intact(folder, record)}
+        self.writers = ThreadPoolExecutor(2)
+        self._writing: list[Future[None]] = []
+        self._carrying: Future[None] | None = None
+
+    @property
+    def batch_tokens(self) -> int | None:
+        return self._state["batch_tokens"]
+
+    @batch_tokens.setter
+    def batch_tokens(self, tokens: int) -> None:
+        self._state["batch_tokens"] = tokens
+        write_json(self.folder / "job.json", self._state)
+
+    def shard(self, step: int) -> Path:
+        return self.result / f"model-{step + 1:05d}-of-{self._steps:05d}.safetensors"
+
+    def finished_layers(self) -> int:
+        return next((step for step in range(len(self._plan.trees)) if step not in self.records), len(self._plan.trees))
+
+    def layer_tensors(self, index: int) -> dict[str, Entry]:
+        return list_shard(self.shard(index)) | list_shard(self.folder / f"step-{index}.safetensors")
+
+    def commit_layer(
+        self, index: int, shard: dict[str, Tensor], state: dict[str, Tensor], done: Callable[[Any], None], modules: Any
+    ) -> None:
+        """Write a layer in the background, then call `done(modules)`. Only one layer waits in memory."""
+        shard, state = _to_host(shard), _to_host(state)
+        if self._plan.model.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        self.flush()
+
+        def write() -> None:
+            self._commit(index, shard, state, modules)
+            done(modules)
+
+        self._writing.append(self.writers.submit(write))
+
+    def carry_over(self) -> None:
+        """Start copying the tensors outside the layers."""
+        self._carrying = self.writers.submit(self._carry_over)
+
+    def _carry_over(self) -> None:
+        model = self._plan.model
+        parameters = {model.stored.get(name) for name in model.parameters}
+        for step, names in enumerate(self._plan.carried, len(self._plan.trees)):
+            if step not in self.records:
+                tensors = {name: model.checkpoint.tensors[name].read() for name in names}
+                require_finite({name: tensors[name] for name in names if name in parameters})
+                self._commit(step, tensors, {}, [])
+                del tensors
+
+    def _commit(self, step: int, shard: dict[str, Tensor], state: dict[str, Tensor], modules: Any) -> None:
+        files = {}
+        for path, tensors in ((self.shard(step), shard), (self.folder / f"step-{step}.safetensors", state)):
+            if tensors:
+                write_tensors(draft := self.folder / f"step-{step}.draft", tensors)
+                sync(draft)
+                files[str(path.relative_to(self.folder))] = digest(draft.replace(path))
+        record = {
+            "files": files,
+            "tensors": {name: tensor.nbytes for name, tensor in shard.items()},
+            "modules": modules,
+        }
+        write_json(self.folder / f"step-{step}.json", record)
+        self.records[step] = record
+
+    def flush(self, everything: bool = False) -> None:
+        """Wait for the layer being written, and raise whatever went wrong in the background."""
+        while self._writing:
+            self._writing.pop().result()
+        if self._carrying and (everything or self._carrying.done()):
+            self._carrying.result()
+
+    def save_snapshot(self, hidden: Activations, batches: int, layer: int) -> None:
+        """Not synced: its hashes show a damaged one, and then the finished layers are run again."""
+        self.flush()
+        older = list(self.folder.glob("hidden-*"))
+        folder = self.folder / f"hidden-{layer}"
+        paths = [write_hidden(folder, batch, hidden[batch]) for batch in range(batches)]
+        record = {"batch_tokens": self.batch_tokens, "files": {path.name: digest(path) for path in paths}}
+        write_json(folder / "snapshot.json", record)
+        for stale in set(older) - {folder}:
+            shutil.rmtree(stale)
+
+    def load_snapshot(self, hidden: Activations, finished: int) -> int:
+        """Fill `hidden` from the latest usable snapshot, and give the layer that it is the input to."""
+        for layer in range(finished, 0, -1):
+            folder = self.folder / f"hidden-{layer}"
+            record = _read(folder / "snapshot.json")
+            if record.get("batch_tokens") == self.batch_tokens and _intact(folder, record):
+                for batch in range(len(record["files"])):
+                    hidden[batch] = read_hidden(folder, batch, self._plan.model.device)
+                return layer
+        return 0
+
+    def _clear(self) -> None:
+        for path in self.folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name not in ("lock", "job.json"):
+                path.unlink()
+
+    def remove(self) -> None:
+        self._clear()  # job.json goes last, so that `only_cleanup_left` holds to the end
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Separate copies, since safetensors refuses tensors that share memory."""
+    return {name: tensor.contiguous().to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _intact(folder: Path, record: dict[str, Any]) -> bool:
+    files = record.get("files", {})
+    return bool(files) and all((folder / name).is_file() and digest(folder / name) == files[name] for name in files)
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    changes = []
+    for part in new:
+        before, after = old.get(part) or {}, new[part] or {}
+        for key in (key for key in before | after if before.get(key) != after.get(key)):
+            if part == "source":
+                changes.append(f"the source's {key} has changed")
+            elif key == "hash":
+                changes.append("the calibration data has changed")
+            else:
+                changes.append(f"{part} {key} was {before.get(key)} and is now {after.get(key)}")
+    return changes

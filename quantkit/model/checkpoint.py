@@ -1,0 +1,100 @@
+"""A model's folder: its config, its tensors and the files beside them."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from quantkit.errors import QuantkitError, gist, some
+from quantkit.model.shards import Entry, list_shard
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+# The unquantized weights in any container. Engines might load these in place of the result.
+WEIGHT_FILES = (
+    "model.safetensors*", "model-*.safetensors", "pytorch_model*", "consolidated*", "optimizer.pt", "*.h5",
+    "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.ckpt", "*.mlmodel", "weight.bin",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # the hub id or the folder's name, never a path
+    folder: Path
+    config: dict[str, Any]
+    tensors: dict[str, Entry]
+    shards: tuple[Path, ...]
+
+    def other_files(self) -> tuple[list[Path], list[Path]]:
+        """The side files and the copies of the weights, both relative to the folder."""
+        side: list[Path] = []
+        copies: list[Path] = []
+        for path in files_in(self.folder):
+            if self.folder / path not in self.shards and str(path) not in (CONFIG, INDEX):
+                (copies if is_weight_file(path) else side).append(path)
+        return [path for path in side if not {".git", ".cache"} & set(path.parts)], copies
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+
+
+def is_weight_file(path: Path) -> bool:
+    return any(path.match(pattern) for pattern in WEIGHT_FILES)
+
+
+def open_checkpoint(model: str | Path) -> Checkpoint:
+    """Open a folder or a hub id, and check that every shard is whole."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        folder, name = folder.resolve(), folder.absolute().name
+    elif isinstance(model, str) and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        folder, name = _download(model), model
+    else:
+        raise QuantkitError(f"{model} is not a folder. Give a model's folder, or a hub id such as owner/name.")
+    config = read_json(folder / CONFIG)
+
+    listed: dict[str, str] = {}
+    # transformers prefers the single file too, when a folder has both.
+    if (folder / "model.safetensors").exists():
+        names = ["model.safetensors"]
+    elif (folder / INDEX).exists():
+        listed = read_json(folder / INDEX).get("weight_map") or {}
+        names = sorted(set(listed.values()))
+    else:
+        raise QuantkitError(
+            f"{model} has neither model.safetensors nor {INDEX}. "
+            "If its weights are in another container, save them again with transformers' save_pretrained."
+        )
+    tensors: dict[str, Entry] = {}
+    for shard in names:
+        if Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise QuantkitError(f"{folder / INDEX} points outside the model's folder, to {shard}.")
+        found = list_shard(folder / shard)
+        tensors |= {key: entry for key, entry in found.items() if listed.get(key, shard) == shard}
+    if lost := sorted(listed.keys() - tensors.keys()):
+        raise QuantkitError(f"{listed[lost[0]]} lacks {some(lost)}, which the index lists. Copy the model again.")
+    return Checkpoint(name, folder, config, tensors, tuple(folder / shard for shard in names))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise QuantkitError(f"{path.parent} has no {path.name}, so it is not a whole model.") from None
+    except ValueError as error:
+        raise QuantkitError(f"{path} is not valid JSON: {gist(error)}") from None
+    if not isinstance(content, dict):
+        raise QuantkitError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _download(repo: str) -> Path:
+    unwanted = [f"*{pattern.lstrip('*')}" for pattern in WEIGHT_FILES if "safetensors" not in pattern]
+    try:
+        return Path(snapshot_download(repo, ignore_patterns=unwanted))
+    except Exception as error:
+        raise QuantkitError(f"{repo} is not a folder, and the hub did not provide it: {gist(error)}") from None

@@ -1,0 +1,86 @@
+"""Tensors in safetensors files, read one at a time."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from quantkit.errors import QuantkitError, gist
+
+_DTYPES = {
+    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "U16": torch.uint16,
+    "I32": torch.int32, "U32": torch.uint32, "I64": torch.int64, "U64": torch.uint64, "F16": torch.float16,
+    "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor that has not been read yet."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def read(self, device: torch.device | str = "cpu", pinned: bool = False) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Stored(Entry):
+    path: Path
+    offset: int
+
+    def read(self, device: torch.device | str = "cpu", pinned: bool = False) -> Tensor:
+        # The library either maps the whole shard, which fails when it is larger than memory, or reads while
+        # holding the GIL, which stalls the thread that feeds the GPU.
+        raw = torch.empty(self.nbytes, dtype=torch.uint8, pin_memory=pinned)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(raw.numpy().data) != self.nbytes:
+                raise QuantkitError(f"{self.path} was cut short during the run. Restore it and run again.")
+        return (raw.view(self.dtype) if self.nbytes else raw.to(self.dtype)).view(self.shape).to(device)
+
+
+@dataclass(frozen=True)
+class Derived(Entry):
+    """A tensor computed from others as it is read."""
+
+    sources: tuple[Entry, ...]
+    compute: Callable[..., Tensor]
+
+    def read(self, device: torch.device | str = "cpu", pinned: bool = False) -> Tensor:
+        return self.compute(*(source.read(device) for source in self.sources)).contiguous()
+
+
+def list_shard(path: Path) -> dict[str, Entry]:
+    if not path.is_file():
+        raise QuantkitError(f"The shard {path} is missing. Download or copy the model again.")
+    try:
+        with safe_open(path, "pt", backend="pread"):  # checks the header against the file's size
+            pass
+    except SafetensorError as error:
+        raise QuantkitError(f"{path} is truncated or damaged ({gist(error)}). Download or copy it again.") from None
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    if unknown := {item["dtype"] for item in header.values()} - _DTYPES.keys():
+        raise QuantkitError(f"{path} holds tensors of type {min(unknown)}, which quantkit cannot read.")
+    return {
+        name: Stored(tuple(item["shape"]), _DTYPES[item["dtype"]], path, 8 + length + item["data_offsets"][0])
+        for name, item in header.items()
+    }

@@ -1,0 +1,56 @@
+"""The module tree: what to quantize in a layer, in which order, and where a channel factor can be folded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Absorber:
+    """An earlier module whose output channels scale the columns of an input, one to one or one to `repeat`.
+
+    Its channels come in runs of `run`, `stride` apart from `start` on; each run feeds `repeat` runs of columns
+    (query heads that share a value head).
+    """
+
+    module: str
+    kind: Literal["norm", "1+norm", "rows"]
+    run: int
+    start: int = 0
+    stride: int = 0
+    repeat: int = 1
+
+    def channels(self, columns: int, device: torch.device) -> Tensor:
+        """The module's output channels that are involved."""
+        index = torch.arange(columns // self.repeat, device=device)
+        return self.start + index // self.run * self.stride + index % self.run
+
+    def spread(self, factors: Tensor) -> Tensor:
+        """From a factor for each of `channels` to one for each column."""
+        return factors.view(-1, 1, self.run).expand(-1, self.repeat, -1).flatten()
+
+    @property
+    def offset(self) -> float:
+        """What a norm adds to its weight before it multiplies."""
+        return 1.0 if self.kind == "1+norm" else 0.0
+
+
+@dataclass(frozen=True)
+class InputGroup:
+    """Linears that read the same tensor. They share a Hessian and are solved as one matrix."""
+
+    columns: int
+    linears: dict[str, int]  # name within the layer: rows
+    absorber: Absorber | None = None
+
+
+@dataclass(frozen=True)
+class LayerTree:
+    groups: tuple[InputGroup, ...]  # in the order that the forward reaches them
+    dense: dict[str, str]  # matrices left as they are: why
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        return {name: (rows, group.columns) for group in self.groups for name, rows in group.linears.items()}

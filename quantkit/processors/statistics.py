@@ -1,0 +1,32 @@
+"""What is measured of a Linear's inputs, and the error that a quantized weight makes on them."""
+
+import torch
+from torch import Tensor
+
+from quantkit import kernels
+from quantkit.hardware import tensor_cores
+
+
+class Hessian:
+    """The running sum `X'X` over tokens."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._lower = torch.zeros(width, width, dtype=torch.float32, device=device)
+
+    def add(self, x: Tensor) -> None:
+        kernels.on(x.device).add_gram(self._lower, x)
+
+    def finish(self) -> Tensor:
+        hessian = self._lower.tril_()
+        return hessian.add_(hessian.tril(-1).T)
+
+
+def relative_error(weight: Tensor, approximation: Tensor, hessian: Tensor | None = None) -> Tensor:
+    """`|X (W - Q)'| / |X W'|` as a scalar tensor, or `|W - Q| / |W|` without a Hessian."""
+
+    def energy(matrix: Tensor) -> Tensor:
+        return torch.dot((matrix if hessian is None else matrix @ hessian).flatten(), matrix.flatten())
+
+    weight = weight.float()
+    with tensor_cores():
+        return (energy(weight - approximation).clamp(min=0) / energy(weight).clamp(min=1e-30)).sqrt()

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+import tiny  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """Four layers in several shards, with a tokenizer. Tests that change it work on `own_llama`."""
+    return tiny.save(tmp_path_factory.mktemp("models") / "llama", "llama", num_hidden_layers=4, tokenizer=True)
+
+
+@pytest.fixture
+def own_llama(llama, tmp_path):
+    return tiny.copy(llama, tmp_path / "llama")
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", [64] * 8)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

@@ -1,0 +1,99 @@
+"""Tiny random models, and transformers with compressed-tensors as the reader that judges our checkpoints."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 512
+BOS, EOS = 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content + '' }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}{{ eos_token }}{% endfor %}"
+)
+SIZES = {
+    "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 256,
+    "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS, "initializer_range": 0.05,
+}  # fmt: skip
+
+
+def save(folder, kind, dtype=torch.bfloat16, tokenizer=False, **changes):
+    default = AutoConfig.for_model(kind)
+    sizes = {key: value for key, value in SIZES.items() if key in default.to_dict() or key in default.attribute_map}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | changes))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim == 1:  # the default ones and zeros would hide a wrong fold
+                weight += torch.randn_like(weight) * (0.05 if name.endswith("bias") else 0.3)
+    model.to(dtype).save_pretrained(folder, max_shard_size="500KB")
+    if tokenizer:
+        save_tokenizer(folder)
+    return folder
+
+
+def save_tokenizer(folder, bos=True, template=TEMPLATE):
+    """One token for each byte."""
+    symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if bos:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def write_rows(path, lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    rows = (torch.randint(VOCABULARY, (length,), generator=generator).tolist() for length in lengths)
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return torch.tensor([json.loads(line)["input_ids"] for line in path.read_text().splitlines()])
+
+
+def copy(source, target):
+    return shutil.copytree(source, target)
+
+
+def tensors(folder):
+    return {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+
+
+def edit_tensors(folder, change):
+    """Apply `change` to the dict of all tensors, and save them as one file."""
+    everything = {name: tensor.clone() for name, tensor in tensors(folder).items()}
+    change(everything)
+    for path in folder.glob("model*.safetensors*"):
+        path.unlink()
+    save_file(everything, folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def contents(folder):
+    """Every file's bytes, but for the report, which holds the time."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "quantkit-report.json")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def their_logits(folder, ids):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"] and not info["mismatched_keys"], info
+    with torch.no_grad():
+        return model(input_ids=ids, use_cache=False).logits
+
+
+def their_kl(folder, reference, ids):
+    ours, theirs = (their_logits(path, ids).double().log_softmax(-1) for path in (folder, reference))
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
