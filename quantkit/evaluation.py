@@ -40,7 +40,7 @@ def evaluate(
     `data` takes `dataset`, `dataset_config`, `split`, `column`, `samples` and `seq_len`.
     """
     progress = progress or Progress()
-    options, target = validate(DataOptions, data), pick_device(device)
+    options, target = validate(DataOptions, data), pick_device(device, max_memory)
     options = options.model_copy(update={"samples": options.samples or ROWS})
     checkpoints = [dense_view(open_checkpoint(path)) for path in (model, reference) if path is not None]
     with working_on(target), tempfile.TemporaryDirectory() as scratch:
@@ -68,7 +68,7 @@ def evaluate(
             outputs = [hidden[number] for hidden in states]
             for row, length in enumerate(batch.lengths.tolist()):
                 progress.stage("Scoring", len(totals), len(sample.rows))
-                totals.append(_score_row(models, batch.ids[row, :length], [output[row] for output in outputs]))
+                totals.append(_score_row(models, batch.ids[row, :length], [state[row, :length] for state in outputs]))
     return {"model": checkpoints[0].name, **_summarize(totals), **sample.describe()}
 
 

@@ -13,7 +13,9 @@ from quantkit.errors import QuantkitError
 GIB = 1 << 30
 
 
-def pick_device(name: str | None) -> torch.device:
+def pick_device(name: str | None, limit_gib: float | None) -> torch.device:
+    if limit_gib is not None and not 0 < limit_gib < float("inf"):
+        raise QuantkitError("--max-memory must be a positive number of GiB.")
     name = (name or "auto").lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -70,8 +72,6 @@ def device_memory(device: torch.device, limit_gib: float | None) -> int:
         room = int(min(free + torch.cuda.memory_reserved(device), allowed)) - torch.cuda.memory_allocated(device)
     else:
         room = host_memory()
-    if limit_gib is not None and not 0 < limit_gib < float("inf"):
-        raise QuantkitError("--max-memory must be a positive number of GiB.")
     return min(room, int(limit_gib * GIB)) if limit_gib else room
 
 

@@ -39,7 +39,7 @@ def quantize(
     Returns the run report, with the output's path under "output". Raises `QuantkitError` for bad input.
     """
     progress = progress or Progress()
-    wanted, target = build_recipe(recipe, settings), pick_device(device)
+    wanted, target = build_recipe(recipe, settings), pick_device(device, max_memory)
     source = open_checkpoint(model)
     started = time.perf_counter()
     default = f"{source.name.rpartition('/')[2]}-{wanted.scheme}-{wanted.method}"

@@ -40,7 +40,7 @@ class Recipe(DataOptions):
     group_size: int | None = None
     symmetric: bool = True
     signed_scales: bool = True
-    damping: float = Field(0.01, ge=0, le=1)
+    damping: float = Field(0.02, ge=0, le=1)
     seed: int = Field(0, ge=0)
 
     @field_validator("group_size", mode="before")

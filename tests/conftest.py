@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture
 def own_llama(llama, tmp_path):
-    return tiny.copy(llama, tmp_path / "llama")
+    return shutil.copytree(llama, tmp_path / "llama")
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,13 @@ import quantkit
 
 SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = tiny.SIZES | SLIDING
-VISION = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32}
+VISION = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "image_size": 32,
+}
 # type: (changes to the config, how many input groups of a layer have an absorber)
 MODELS = {
     "llama": ({"attention_bias": True, "mlp_bias": True}, 4),

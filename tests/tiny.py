@@ -1,7 +1,6 @@
 """Tiny random models, and transformers with compressed-tensors as the reader that judges our checkpoints."""
 
 import json
-import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -43,7 +42,9 @@ def save_tokenizer(folder, bos=True, template=TEMPLATE):
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     if bos:
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
     tokenizer.save_pretrained(folder)
     return tokenizer
 
@@ -55,12 +56,12 @@ def write_rows(path, lengths, seed=0):
     return path
 
 
+def read_lists(path):
+    return [json.loads(line)["input_ids"] for line in path.read_text().splitlines()]
+
+
 def read_rows(path):
-    return torch.tensor([json.loads(line)["input_ids"] for line in path.read_text().splitlines()])
-
-
-def copy(source, target):
-    return shutil.copytree(source, target)
+    return torch.tensor(read_lists(path))
 
 
 def tensors(folder):

@@ -13,9 +13,6 @@ from torch import Tensor
 from quantkit.kernels import twins
 
 NAME = "triton"
-GRAM = (128, 128, 64, 4, 3, 16384)
-SWEEP = (16, 32, 4)
-SEARCH = (4096, 4)
 
 
 @triton.jit
@@ -56,14 +53,19 @@ def _lower_tiles(width: int, rows: int, cols: int, device: torch.device) -> Tens
     return torch.tensor(sorted(tiles, key=lambda tile: (tile[0] // 16, tile[1])), dtype=torch.int32, device=device)
 
 
+def _shared_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 0
+
+
 def add_gram(total: Tensor, x: Tensor) -> None:
     if x.dtype == torch.float32:
         return twins.add_gram(total, x)
-    rows, cols, step, warps, stages, size = GRAM
-    tiles = _lower_tiles(x.shape[1], rows, cols, x.device)
+    cols = 256 if x.shape[1] > 4096 else 128  # wide tiles are faster once there are enough to fill the GPU
+    tiles = _lower_tiles(x.shape[1], 128, cols, x.device)
+    step = 64 if _shared_memory(x.device) >= 160 << 10 else 32
     # Tensor cores truncate as they add, so a long sum is cut into chunks.
-    for chunk in x.contiguous().split(size):
-        _gram[(len(tiles),)](total, chunk, tiles, *chunk.shape, rows, cols, step, num_warps=warps, num_stages=stages)
+    for chunk in x.contiguous().split(16384):
+        _gram[(len(tiles),)](total, chunk, tiles, *chunk.shape, 128, cols, step, num_warps=cols // 32, num_stages=3)
     return None
 
 
@@ -107,11 +109,11 @@ def best_scales(
 ) -> Tensor:
     best = torch.empty(scales.shape[1:], dtype=torch.int64, device=weight.device)
     size = weight.shape[1] // best.shape[1]
-    tile, warps = SEARCH
+    tile = 2048
     width = min(triton.next_power_of_2(size), tile)
     _search[(triton.cdiv(best.numel(), tile // width),)](
         weight.contiguous(), importance.contiguous(), scales, zeros, best, best.numel(), best.shape[1], size, len(scales), float(low), float(high),
-        tile // width, width, size <= width, num_warps=warps,
+        tile // width, width, size <= width,
     )  # fmt: skip
     return best
 
@@ -152,7 +154,8 @@ def sweep(
     weight: Tensor, carry: Tensor, feedback: Tensor, group: Tensor,
     scales: Tensor, zeros: Tensor | None, codes: Tensor, low: int, high: int,
 ) -> None:  # fmt: skip
-    rows, step, warps = SWEEP
+    # With few rows the time is one program's latency; with many it is the total work, which one warp does with less.
+    rows, (step, warps) = 16, (32, 4) if weight.shape[1] <= 8192 else (16, 1)
     _sweep[(triton.cdiv(weight.shape[1], rows),)](
         weight, carry, feedback, group, scales, zeros, codes, *weight.shape, feedback.stride(0),
         float(low), float(high), rows, step, num_warps=warps, num_stages=1,

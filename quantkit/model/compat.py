@@ -30,7 +30,9 @@ def build_empty(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: b
         else:
             config = CONFIG_MAPPING[kind].from_dict(settings)
             if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
-                raise UnsupportedModel(f"{kind} is not a decoder-only language model, the only kind that quantkit runs.")
+                raise UnsupportedModel(
+                    f"{kind} is not a decoder-only language model, the only kind that quantkit runs."
+                )
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     except QuantkitError:
         raise

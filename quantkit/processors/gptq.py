@@ -17,10 +17,8 @@ from quantkit.processors.rtn import rtn, search_scales
 
 BLOCK = 256  # columns for each kernel launch
 RETRY_DAMPING = (0.01, 0.1, 1.0)
+BALANCE_POWER = 0.2
 MOST_BALANCE = 16.0
-import os
-
-EXP = os.environ.get("EXP", "")
 
 
 def gptq(
@@ -41,10 +39,6 @@ def gptq(
     weight = weight.to(torch.float32, copy=True)
     pivots = torch.empty_like(energy).scatter_(0, order, root.diagonal()).square_()
     importance = energy + used * energy.mean()
-    if "piv" in EXP:
-        importance = pivots.clone()
-    if "geo" in EXP:
-        importance = (pivots * importance).sqrt()
     balance = None
     if storable is not None:
         balance = storable(balance_channels(weight, pivots))
@@ -78,10 +72,11 @@ def balance_channels(weight: Tensor, pivots: Tensor) -> Tensor:
     """Factors `[K]` that give finer steps to the columns whose errors cost most.
 
     The error is about `sum(pivots / f^2) * sum(size * f^2)`, which is least at `f = (pivots / size) ** (1/4)`.
+    A slightly smaller power measures better.
     """
     rows = torch.linalg.vector_norm(weight, dim=1).clamp_(min=1e-15)
     size = rows.pow(-2) @ weight.square()
-    logs = (pivots.log() - (size + 1e-3 * size.mean() + 1e-30).log()) / 4
+    logs = (pivots.log() - (size + 1e-3 * size.mean() + 1e-30).log()) * BALANCE_POWER
     return (logs - logs.mean()).exp_().clamp_(1 / MOST_BALANCE, MOST_BALANCE)
 
 

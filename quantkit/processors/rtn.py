@@ -22,7 +22,10 @@ def search_scales(weight: Tensor, importance: Tensor, grid: IntGrid) -> tuple[Te
 
 
 def rtn(weight: Tensor, grid: IntGrid) -> Quantized:
-    """Each weight at its nearest code, with scales that cover their groups' whole range."""
+    """Each weight at its nearest code, with scales that cover their groups' whole range.
+
+    Searching the scales without data clips weights that matter, and measures worse.
+    """
     weight = weight.float()
     scales, zeros = grid.candidates(weight, [1.0])
     scale, zero = scales[0], None if zeros is None else zeros[0]

@@ -21,8 +21,8 @@ HERE = Path(__file__).parent
 TARGET = HERE.parents[1] / "quantkit" / "data"
 BATCH, NEW_TOKENS = 128, 448
 HELD_OUT_EVERY = 10
-# Sampled text may look like a real person's contact details.
-CONTACT = re.compile(r"https?://|www\.|\w@\w+\.\w|\d{3}[-. )]+\d{3}[-. ]\d{4}")
+# Sampled text may look like someone's contact details, byline or copyright notice.
+CONTACT = re.compile(r"(?i)https?://|www\.|\w@\w+\.\w|\d{3}[-. )]+\d{3}[-. ]\d{4}|copyright|©|author:|@author| by:")
 
 Row = dict[str, Any]
 
@@ -83,8 +83,8 @@ def sample(job: Row, fields: dict[str, list[Any]], seed: int) -> list[Row]:
 
 
 def usable(row: Row) -> bool:
-    """Drop stubs, loops (they compress too well) and contact details."""
-    text = row.get("text") or row["messages"][-1]["content"]
+    """Drop stubs, loops (they compress too well) and what names an owner."""
+    text = row["text"] if "text" in row else row["messages"][-1]["content"]
     raw = text.encode()
     return len(text) > 120 and len(lzma.compress(raw)) > 0.25 * len(raw) and not CONTACT.search(text)
 

@@ -1,0 +1,141 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import tiny
+from filelock import FileLock
+
+import quantkit
+from quantkit.loopers import calibrated, layer, output, work
+
+KILLED_RUN = """
+import os, signal, sys, quantkit, quantkit.progress
+
+class Kill(quantkit.progress.Progress):
+    def layer_finished(self, index, modules):
+        if index == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+quantkit.quantize(sys.argv[1], sys.argv[2], dataset=sys.argv[3], progress=Kill())
+"""
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash(owner, name, call, job, after=False):
+    """Run `job` until the given call of `owner.name`."""
+    real, calls = getattr(owner, name), []
+
+    def fail(*args, **kwargs):
+        calls.append(None)
+        result = real(*args, **kwargs) if after or len(calls) != call else None
+        if len(calls) == call:
+            raise Crash
+        return result
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(owner, name, fail)
+        job()
+
+
+def stop_in_layer_2(job):
+    crash(layer.Layer, "packed", 3, job)
+
+
+@pytest.fixture(scope="module")
+def unbroken(llama, rows, tmp_path_factory):
+    quantkit.quantize(llama, folder := tmp_path_factory.mktemp("unbroken") / "out", dataset=rows)
+    return tiny.contents(folder)
+
+
+def test_a_killed_process_resumes_to_the_same_bytes(llama, rows, out, unbroken):
+    assert subprocess.run([sys.executable, "-c", KILLED_RUN, llama, out, rows]).returncode == -signal.SIGKILL
+    assert not out.exists() and not list(out.parent.rglob("config.json"))
+    assert quantkit.quantize(llama, out, dataset=rows)["resumed_layers"] == 2
+    assert tiny.contents(out) == unbroken
+    assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("snapshots", [1e-9, 1e18], ids=["replay", "snapshot"])
+@pytest.mark.parametrize("settings", [{"symmetric": False, "bits": 3}, {"max_memory": 1e-6}, {"method": "rtn"}])
+def test_finished_layers_are_not_solved_again(llama, rows, out, monkeypatch, snapshots, settings):
+    monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", snapshots)
+    quantkit.quantize(llama, whole := out.with_name("whole"), dataset=rows, **settings)
+    stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows, **settings))
+    solved, solve = set(), layer.Layer.solve
+    monkeypatch.setattr(layer.Layer, "solve", lambda self, *args: solved.add(self.index) or solve(self, *args))
+    # With more memory now, the run must still split its rows as before.
+    quantkit.quantize(llama, out, dataset=rows, **settings | {"max_memory": None})
+    assert solved == {2, 3}
+    assert tiny.contents(out) == tiny.contents(whole)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "after"),
+    [
+        (work, "write_tensors", 4, True),
+        (work, "write_json", 1, False),
+        (work, "write_json", 5, False),
+        (output, "write_json", 3, True),
+        (work.Work, "remove", 1, False),
+    ],
+)
+def test_a_crash_while_writing_or_publishing(llama, rows, out, unbroken, owner, name, call, after):
+    crash(owner, name, call, lambda: quantkit.quantize(llama, out, dataset=rows), after)
+    assert not out.exists() or tiny.contents(out) == unbroken
+    quantkit.quantize(llama, out, dataset=rows)
+    assert tiny.contents(out) == unbroken
+    assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("damaged", ["model/model-00002-*", "step-0.safetensors", "step-1.json", "hidden-2/0.*"])
+def test_damaged_work_is_redone(llama, rows, out, unbroken, damaged, monkeypatch):
+    monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", 1e18)
+    stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows))
+    (path,) = work.work_folder(out).glob(damaged)
+    path.write_bytes(path.read_bytes()[:-40] + bytes(40))
+    quantkit.quantize(llama, out, dataset=rows)
+    assert tiny.contents(out) == unbroken
+
+
+def test_a_changed_job_is_refused_by_name(own_llama, rows, out, tmp_path):
+    tiny.edit_tensors(own_llama, lambda _: None)
+    stop_in_layer_2(lambda: quantkit.quantize(own_llama, out, dataset=rows))
+    before = tiny.contents(work.work_folder(out))
+
+    def refused(difference, **settings):
+        with pytest.raises(quantkit.QuantkitError, match=difference):
+            quantkit.quantize(own_llama, out, **{"dataset": rows} | settings)
+
+    refused("bits was 4 and is now 8", bits=8)
+    refused("rows was 8 and is now 4", samples=4)
+    refused("calibration data has changed", dataset=tiny.write_rows(tmp_path / "other.jsonl", [64] * 8, seed=1))
+    tiny.edit_tensors(own_llama, lambda tensors: tensors["model.layers.3.mlp.up_proj.weight"][77, 5].add_(1))
+    refused("source's model.safetensors has changed")
+    tiny.edit_config(own_llama, rms_norm_eps=1e-3)
+    refused("source's config.json has changed")
+    assert tiny.contents(work.work_folder(out)) == before
+    assert quantkit.quantize(own_llama, out, dataset=rows, force=True)["resumed_layers"] == 0
+
+
+def test_a_moved_source_is_the_same_job(llama, own_llama, rows, out):
+    stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows))
+    assert quantkit.quantize(own_llama, out, dataset=rows)["resumed_layers"] == 2
+
+
+def test_the_old_result_stays_until_its_replacement_is_complete(llama, rows, out, unbroken):
+    quantkit.quantize(llama, out, dataset=rows)
+    stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows, bits=8, force=True))
+    assert tiny.contents(out) == unbroken
+    assert quantkit.quantize(llama, out, dataset=rows, bits=8, force=True)["resumed_layers"] == 2
+    assert json.loads((out / output.REPORT).read_text())["recipe"]["bits"] == 8
+
+
+def test_two_runs_cannot_share_an_output(llama, out):
+    work.work_folder(out).mkdir()
+    with FileLock(work.work_folder(out) / "lock"), pytest.raises(quantkit.QuantkitError, match="Another run"):
+        quantkit.quantize(llama, out, method="rtn")

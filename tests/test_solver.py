@@ -1,0 +1,102 @@
+import pytest
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+from quantkit.grids import IntGrid
+from quantkit.kernels import twins
+from quantkit.model.tree import Absorber
+from quantkit.processors.folding import fold, storable
+from quantkit.processors.gptq import gptq
+from quantkit.processors.rtn import rtn
+from quantkit.processors.statistics import Hessian, relative_error
+
+GRID = IntGrid(4, 32)
+
+
+@pytest.fixture
+def problem():
+    """Weights, and inputs that are correlated and uneven in size."""
+    torch.manual_seed(0)
+    x = torch.randn(2000, 320) @ (torch.eye(320) + torch.randn(320, 320) / 12) * torch.randn(320).exp()
+    return torch.randn(48, 320) / 20, x
+
+
+def hessian_of(x):
+    hessian = Hessian(x.shape[1], x.device)
+    for part in x.split(700):
+        hessian.add(part)
+    return hessian.finish()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_hessian_is_exact(problem, dtype):
+    x = problem[1].to(dtype)
+    exact = x.double().T @ x.double()
+    assert (hessian_of(x) - exact).norm() < 1e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_codes_are_those_of_gptq_with_an_explicit_inverse(problem, symmetric):
+    weight, hessian = problem[0], hessian_of(problem[1])
+    ours = gptq(weight, hessian, IntGrid(4, 32, symmetric), 0.01).quantized
+    zeros = torch.zeros_like(ours.scales) if symmetric else ours.zeros
+    inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(320))
+    rest, codes = weight.double(), torch.empty_like(ours.codes)
+    for k in hessian.diagonal().argsort(descending=True):
+        scale, zero = ours.scales[:, k // 32].double(), zeros[:, k // 32].double()
+        codes[:, k] = ((rest[:, k] / scale).round() + zero).clamp(-8, 7)
+        rest -= torch.outer(rest[:, k] - (codes[:, k] - zero) * scale, inverse[k] / inverse[k, k])
+        inverse -= torch.outer(inverse[k], inverse[k] / inverse[k, k])
+    assert (codes == ours.codes).all(1).float().mean() > 0.95  # a near tie sends one row another way
+
+
+def test_each_lever_lowers_the_reported_error_which_is_the_real_one(problem):
+    weight, x = problem
+    hessian = hessian_of(x)
+    results = [rtn(weight, GRID).dequantize(), *(gptq(weight, hessian, GRID, 0.01, f).weight() for f in (None, abs))]
+    errors = [float(relative_error(weight, result, hessian)) for result in results]
+    assert errors[0] > 1.3 * errors[1] and errors[1] > 1.05 * errors[2]
+    assert errors[2] == pytest.approx(float((x @ (weight - results[2]).T).norm() / (x @ weight.T).norm()), rel=1e-3)
+
+
+def test_a_singular_hessian_raises_the_damping_and_an_empty_one_rounds(problem):
+    weight, x = problem
+    singular = gptq(weight, hessian_of(x[:1].repeat(4, 1)), GRID, 0.0)
+    assert (singular.method, singular.fallback) == ("gptq", "damping raised to 0.01")
+    empty = gptq(weight, torch.zeros(320, 320), GRID, 0.01)
+    assert empty.method == "rtn" and empty.fallback
+    assert torch.equal(empty.weight(), rtn(weight, GRID).dequantize())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("symmetric", "signed"), [(True, True), (True, False), (False, True)])
+def test_zero_tiny_and_one_sided_groups(problem, dtype, symmetric, signed):
+    weight, x = problem
+    weight[0], weight[1], weight[2], weight[3] = 0, weight[1] * 1e-7, weight[2].abs(), -weight[3].abs()
+    weight[:, 5] = x[:, 9] = 0
+    grid = IntGrid(4, 32, symmetric, signed, dtype)
+    for quantized in (rtn(weight, grid), gptq(weight, hessian_of(x), grid, 0.01, abs).quantized):
+        assert quantized.scales.isfinite().all() and quantized.scales.ne(0).all()
+        assert (symmetric and signed) or quantized.scales.gt(0).all()
+        assert not quantized.dequantize()[0].any()
+    assert (rtn(weight, grid).dequantize() - weight)[2:].abs().max() < weight.abs().max() / 12
+
+
+@pytest.mark.parametrize("kind", ["norm", "1+norm"])
+def test_a_norm_takes_in_exactly_the_factors_that_the_weights_get(kind):
+    absorber = Absorber("norm", kind, 5)
+    weight = (torch.tensor([0.0, 0.37, 1.9, 60000.0, -0.81]) - absorber.offset).half()
+    factors = storable(absorber, weight, torch.tensor([2.3, 0.71, 3.3, 0.1, 1.7]))
+    folded = fold(absorber, weight, factors, absorber.offset).float()
+    torch.testing.assert_close((folded + absorber.offset) * factors, weight.float() + absorber.offset)
+    assert factors[3] == 1 and factors[2] == pytest.approx(3.3, rel=0.01)
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("columns", [1, 33, 200])
+def test_the_library_unpacks_what_we_pack(bits, columns):
+    torch.manual_seed(bits)
+    codes = torch.randint(-(1 << bits - 1), 1 << bits - 1, (5, columns), dtype=torch.int8)
+    packed = twins.pack(codes, bits)
+    assert torch.equal(unpack_from_int32(packed, bits, codes.shape), codes)
+    assert torch.equal(twins.unpack(packed, bits, columns), codes)
