@@ -57,13 +57,13 @@ def evaluate(
                 pass
 
         layer_bytes = max(4 * sum(p.numel() for p in layer.parameters()) for each in models for layer in each.layers)
-        room = (device_memory(target, max_memory) - 3 * layer_bytes) // 2
+        room = (device_memory(target, max_memory) - 4 * layer_bytes) // 2
         per_token = bytes_per_token(models[0], max(map(len, sample.rows)))
         batches = make_batches(sample.rows, min(BATCH_TOKENS[target.type], room // per_token), target)
         states = [Activations(each, room // len(models), Path(scratch, str(n))) for n, each in enumerate(models)]
         for each, hidden, title in zip(models, states, ("Running the model", "Running the reference"), strict=False):
             _run_layers(each, batches, hidden, progress, title)
-        totals = []
+        totals: list[list[float]] = []
         for number, batch in enumerate(batches):
             outputs = [hidden[number] for hidden in states]
             for row, length in enumerate(batch.lengths.tolist()):
@@ -75,10 +75,8 @@ def evaluate(
 def _run_layers(
     model: StreamedModel, batches: list[Batch], hidden: Activations, progress: Progress, title: str
 ) -> None:
-    for index in range(len(model.layers)):
+    for index, tensors in model.read_layers():
         progress.stage(title, index, len(model.layers))
-        tensors = {name: entry.read(model.device) for name, entry in model.layer_entries(index).items()}
-        model.require_finite(index, tensors)
         with model.holding(index, tensors):
             for number, batch in enumerate(batches):
                 hidden[number] = model.run_layer(index, batch.ids, hidden[number])

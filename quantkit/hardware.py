@@ -92,4 +92,4 @@ def tensor_cores() -> AbstractContextManager[None]:
 
 def bfloat16_inputs(promised: bool) -> AbstractContextManager[None]:
     """Tell the CPU's float32 products whether their inputs hold only bfloat16 values: twice as fast, and exact."""
-    return _precision(torch.backends.mkldnn.matmul, "bf16" if promised else "ieee")
+    return _precision(torch.backends.mkldnn.matmul, "bf16" if promised else "ieee")  # type: ignore[attr-defined]

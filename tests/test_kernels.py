@@ -19,7 +19,7 @@ def moved(*tensors):
     return [None if tensor is None else tensor.clone().to(DEVICE) for tensor in tensors]
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(1, 8), (100, 200), (192, 384)])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 8), (100, 200), (192, 384), *[(17000, 4200)] * (DEVICE == "cuda")])
 def test_gram(tokens, width):
     # The interpreter cannot multiply bfloat16.
     x = torch.randn(tokens, width).to(torch.bfloat16 if DEVICE == "cuda" else torch.float16)
@@ -27,7 +27,7 @@ def test_gram(tokens, width):
     total, on_device = moved(expected, x)
     twins.add_gram(expected, x)
     gpu.add_gram(total, on_device)
-    torch.testing.assert_close(total.cpu().tril(), expected.tril(), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(total.cpu().tril(), expected.tril(), rtol=1e-4, atol=1e-4 + 1e-6 * tokens)
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -42,7 +42,9 @@ def test_scale_search(bits, size, columns, symmetric):
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize(("bits", "columns", "rows"), [(4, 96, 32), (2, 40, 19), (8, 7, 1)])
+@pytest.mark.parametrize(
+    ("bits", "columns", "rows"), [(4, 96, 32), (2, 40, 19), (8, 7, 1), *[(2, 40, 8200)] * (DEVICE == "cuda")]
+)
 def test_sweep(bits, columns, rows, symmetric):
     grid = IntGrid(bits, None, symmetric)
     weight, carry = torch.randn(columns, rows), torch.randn(columns, rows) / 10

@@ -53,8 +53,11 @@ def _lower_tiles(width: int, rows: int, cols: int, device: torch.device) -> Tens
     return torch.tensor(sorted(tiles, key=lambda tile: (tile[0] // 16, tile[1])), dtype=torch.int32, device=device)
 
 
+@cache
 def _shared_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 0
+    if device.type != "cuda":  # the interpreter
+        return 0
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def add_gram(total: Tensor, x: Tensor) -> None:
@@ -112,8 +115,8 @@ def best_scales(
     tile = 2048
     width = min(triton.next_power_of_2(size), tile)
     _search[(triton.cdiv(best.numel(), tile // width),)](
-        weight.contiguous(), importance.contiguous(), scales, zeros, best, best.numel(), best.shape[1], size, len(scales), float(low), float(high),
-        tile // width, width, size <= width,
+        weight.contiguous(), importance.contiguous(), scales, zeros, best, best.numel(), best.shape[1],
+        size, len(scales), float(low), float(high), tile // width, width, size <= width,
     )  # fmt: skip
     return best
 

@@ -29,7 +29,7 @@ def run(plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, pr
     model, length, tokens = plan.model, max(map(len, rows)), sum(map(len, rows))
     room = device_memory(model.device, max_memory) - _solver_bytes(plan)
     per_token = bytes_per_token(model, length)
-    if work.batch_tokens is None:
+    if not work.batch_tokens:
         # A power of two, so that small changes in free memory do not change the split, and with it the bytes.
         fits = 1 << (max(room // per_token, 1).bit_length() - 1)
         if 4 * fits < tokens:
@@ -50,10 +50,10 @@ def run(plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, pr
 
 
 def _solver_bytes(plan: Plan) -> int:
-    """Three copies each of a layer, of the largest Hessian and of its weights in float32, and some slack."""
+    """Four copies of a layer, three of the largest Hessian and of its weights in float32, and some slack."""
     groups = {(group.columns, sum(group.linears.values())) for tree in plan.trees for group in tree.groups}
     layer = max(sum(rows * columns for rows, columns in tree.shapes.values()) for tree in plan.trees)
-    needed = 3 * layer * plan.model.dtype.itemsize + max(12 * columns * (columns + rows) for columns, rows in groups)
+    needed = 4 * layer * plan.model.dtype.itemsize + max(12 * columns * (columns + rows) for columns, rows in groups)
     return needed + (GIB // 2 if plan.model.device.type == "cuda" else 0)
 
 

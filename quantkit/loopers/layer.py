@@ -26,9 +26,7 @@ class Layer:
 
     def __init__(self, plan: Plan, index: int, tensors: dict[str, Tensor]) -> None:
         self.plan, self.index, self.tree = plan, index, plan.trees[index]
-        model = plan.model
-        self.source = {name: tensor.to(model.device, non_blocking=True) for name, tensor in tensors.items()}
-        model.require_finite(index, self.source)
+        self.source = tensors
         self.solved: dict[str, Solution] = {}
         self._errors: dict[str, Tensor] = {}
 

@@ -48,10 +48,8 @@ def open_work(output: Path, plan: Plan, job: dict[str, Any], restart: bool) -> I
         raise QuantkitError(f"Another run is writing {output}. Wait for it, or choose another output.") from None
     with lock:
         work = Work(folder, plan, job, restart)
-        try:
+        with work.writers:  # a layer that is being written is finished, whatever stops the run
             yield work
-        finally:
-            work.writers.shutdown(cancel_futures=True)
 
 
 class Work:
@@ -70,7 +68,7 @@ class Work:
             (folder / "job.json").unlink(missing_ok=True)
             self._clear()
             self.result.mkdir()
-            self._state = {"job": job, "batch_tokens": None}
+            self._state = {"job": job, "batch_tokens": 0}
             write_json(folder / "job.json", self._state)
         records = {step: _read(folder / f"step-{step}.json") for step in range(self._steps)}
         self.records = {step: record for step, record in records.items() if _intact(folder, record)}
@@ -79,7 +77,8 @@ class Work:
         self._carrying: Future[None] | None = None
 
     @property
-    def batch_tokens(self) -> int | None:
+    def batch_tokens(self) -> int:
+        """The most tokens in a batch, or 0 until the looper has chosen."""
         return self._state["batch_tokens"]
 
     @batch_tokens.setter

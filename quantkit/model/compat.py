@@ -1,7 +1,10 @@
 """Building a model without its weights. Every use of names that transformers does not export is in this file."""
 
-import copy
+import json
+import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,23 +15,25 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from quantkit.errors import QuantkitError, UnsupportedModel, gist
-from quantkit.model.checkpoint import Checkpoint
+from quantkit.model.checkpoint import CONFIG, Checkpoint
 
 
 def build_empty(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model with its parameters on the meta device. Buffers, such as rotary tables, hold real values."""
-    settings = copy.deepcopy(checkpoint.config)
+    settings = checkpoint.config
     kind = settings.get("model_type")
     remote = "AutoModelForCausalLM" in (settings.get("auto_map") or {})
     if kind not in CONFIG_MAPPING and not (remote and trust_remote_code):
         fix = "Pass --trust-remote-code to run the model's own code." if remote else "A newer transformers may know it."
         raise UnsupportedModel(f"transformers does not know the model type '{kind}'. {fix}")
-    hook = register_module_parameter_registration_hook(_to_meta)
+    hook = register_module_parameter_registration_hook(_to_meta)  # type: ignore[arg-type]
     try:
         if remote and trust_remote_code:
             config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
         else:
-            config = CONFIG_MAPPING[kind].from_dict(settings)
+            with tempfile.TemporaryDirectory() as folder:  # only a config from a file gets all of the usual upgrades
+                Path(folder, CONFIG).write_text(json.dumps(settings))
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
                 raise UnsupportedModel(
                     f"{kind} is not a decoder-only language model, the only kind that quantkit runs."
@@ -51,6 +56,24 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn
     empty = nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
     empty._is_hf_initialized = True  # type: ignore[attr-defined]
     return empty
+
+
+def loads_packed(model: Any, stack: nn.Module, linears: list[str]) -> bool:
+    """Whether transformers can load the model with these Linears packed. It initialises every module as it loads,
+    and some models reach for a `weight` that a packed Linear does not have."""
+    with ExitStack() as undo:
+        for name in linears:
+            module = model.get_submodule(name)
+            undo.callback(setattr, module, "weight", module.weight)
+            del module.weight
+        empty = set(stack.modules())
+        for module in model.modules():
+            module._is_hf_initialized = module not in empty  # the others hold real weights
+        try:
+            model.initialize_weights()
+        except AttributeError:
+            return False
+    return True
 
 
 def kept_in_float32(model: Any, name: str) -> bool:

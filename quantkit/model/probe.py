@@ -11,6 +11,7 @@ import torch
 import yaml
 from torch import Tensor, nn
 
+from quantkit.model import compat
 from quantkit.model.rehearsal import TOKENS, Call, fresh, rehearsal
 from quantkit.model.stream import StreamedModel, hidden_state
 from quantkit.model.tree import Absorber, InputGroup, LayerTree
@@ -32,6 +33,11 @@ def probe(model: StreamedModel) -> list[LayerTree]:
             if build not in known:
                 known[build] = _probe_layer(model, layer, call, exceptions.get("dense", {}))
             trees.append(known[build])
+    linears = [model.path(index, name) for index, tree in enumerate(trees) for name in tree.shapes]
+    if not linears:
+        raise model.unsupported("its layers hold no Linears")
+    if not compat.loads_packed(model.module, model.layers, linears):
+        raise model.unsupported("transformers fails to load this architecture once its Linears are packed")
     return trees
 
 

@@ -3,8 +3,8 @@
 Every layer borrows the same random numbers, so this reads no layer from disk and needs the memory of one weight.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, gist
-from quantkit.model.stream import StreamedModel, hidden_state
+from quantkit.model.stream import StreamedModel
 
 TOKENS = 7
 _EXPERTS = ("expert", "moe")
@@ -26,7 +26,7 @@ class Call:
     kwargs: dict[str, Any]
 
 
-class _Finished(Exception):
+class _AtHead(Exception):
     pass
 
 
@@ -76,25 +76,24 @@ def _check(model: StreamedModel) -> list[Call]:
     other[:, -1] = (ids[:, -1] + 1) % model.vocabulary
     calls, expected = _plain_forward(model, ids)
     _, changed = _plain_forward(model, other)
-    if expected.shape[:-1] != ids.shape:
-        raise model.unsupported("its layers do not pass on one vector for each token")
     # Padding follows the tokens and gets no mask, which is exact only if no token looks ahead.
     if not torch.equal(expected[:, :-1], changed[:, :-1]):
         raise model.unsupported("it is not causal: a token's state depends on later tokens")
-    # `other` ran last, so whatever a layer keeps for later ones, outside its output, is now stale.
-    hidden = None
+    # `other` ran last and runs again midway, so whatever a layer keeps for later ones, outside its output, is stale.
+    hidden: Any = None
     for index in range(len(model.layers)):
         before, hidden = hidden, model.run_layer(index, ids, hidden)
-        if index == 0 or index == len(model.layers) // 2:
+        if index in (0, len(model.layers) // 2):
             model.run_layer(index, other.flip(1), None if before is None else before.flip(1))
-    if hidden is None or not torch.equal(hidden, expected):
+    if hidden.shape[:-1] != ids.shape:
+        raise model.unsupported("its layers do not pass on one vector for each token")
+    if not torch.equal(_head_input(model, lambda: model.logits(ids, hidden)), expected):
         raise model.unsupported("its layers pass on more than their hidden state")
     return calls
 
 
 def _plain_forward(model: StreamedModel, ids: Tensor) -> tuple[list[Call], Tensor]:
     calls: list[Call] = []
-    outputs: list[Tensor] = []
 
     def watch(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if index != len(calls):
@@ -102,16 +101,26 @@ def _plain_forward(model: StreamedModel, ids: Tensor) -> tuple[list[Call], Tenso
         calls.append(Call(tuple(map(fresh, args)), {key: fresh(value) for key, value in kwargs.items()}))
         output = forward(*args, **kwargs)
         model.extras[index] = None if isinstance(output, Tensor) else (None,) * (len(output) - 1)
-        outputs.append(hidden_state(output))
-        if len(calls) == len(model.layers):
-            raise _Finished
         return output
 
-    with suppress(_Finished):
-        model.forward(ids, watch)
+    result = _head_input(model, lambda: model.forward(ids, watch))
     if len(calls) != len(model.layers):
         raise model.unsupported("text does not pass through all of its layers")
-    return calls, outputs[-1]
+    return calls, result
+
+
+def _head_input(model: StreamedModel, forward: Callable[[], Any]) -> Tensor:
+    """Run a forward up to the head, whose weights calibration never loads."""
+
+    def leave(_: Any, args: tuple[Tensor, ...]) -> None:
+        raise _AtHead(args[0])
+
+    try:
+        with model.module.get_output_embeddings().register_forward_pre_hook(leave):
+            forward()
+    except _AtHead as reached:
+        return reached.args[0]
+    raise model.unsupported("its logits do not come from its head")
 
 
 def fresh(value: Any) -> Any:

@@ -18,6 +18,7 @@ _DTYPES = {
     "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
 }  # fmt: skip
+_PIECE = 32 << 20  # bytes on their way to a GPU
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Entry:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
-    def read(self, device: torch.device | str = "cpu", pinned: bool = False) -> Tensor:
+    def read(self, device: torch.device | str = "cpu") -> Tensor:
         raise NotImplementedError
 
 
@@ -44,15 +45,18 @@ class Stored(Entry):
     path: Path
     offset: int
 
-    def read(self, device: torch.device | str = "cpu", pinned: bool = False) -> Tensor:
+    def read(self, device: torch.device | str = "cpu") -> Tensor:
         # The library either maps the whole shard, which fails when it is larger than memory, or reads while
         # holding the GIL, which stalls the thread that feeds the GPU.
-        raw = torch.empty(self.nbytes, dtype=torch.uint8, pin_memory=pinned)
+        raw = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            if file.readinto(raw.numpy().data) != self.nbytes:
-                raise QuantkitError(f"{self.path} was cut short during the run. Restore it and run again.")
-        return (raw.view(self.dtype) if self.nbytes else raw.to(self.dtype)).view(self.shape).to(device)
+            for piece in raw.split(_PIECE):
+                staged = piece if piece.is_cpu else torch.empty(len(piece), dtype=torch.uint8, pin_memory=True)
+                if file.readinto(staged.numpy().data) != len(piece):
+                    raise QuantkitError(f"{self.path} was cut short during the run. Restore it and run again.")
+                piece.copy_(staged)
+        return (raw.view(self.dtype) if self.nbytes else raw.to(self.dtype)).view(self.shape)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Derived(Entry):
     sources: tuple[Entry, ...]
     compute: Callable[..., Tensor]
 
-    def read(self, device: torch.device | str = "cpu", pinned: bool = False) -> Tensor:
+    def read(self, device: torch.device | str = "cpu") -> Tensor:
         return self.compute(*(source.read(device) for source in self.sources)).contiguous()
 
 

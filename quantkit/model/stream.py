@@ -58,7 +58,7 @@ class StreamedModel:
 
     def _tied_keys(self) -> dict[str, str]:
         """For each tied weight that is not stored itself, the name on disk of its twin."""
-        borrowed = {}
+        borrowed: dict[str, str] = {}
         aliases = defaultdict(list)
         for name, tensor in self.empty.items():
             aliases[id(tensor)].append(name)
@@ -95,22 +95,28 @@ class StreamedModel:
         return {name: self.checkpoint.tensors[self.key(index, name)] for name in names}
 
     def read_layers(self, start: int = 0) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        """Each layer's tensors in host memory. The next layer is read while the caller works on this one."""
+        """Each layer's tensors, on the device. The next layer is read while the caller works on this one."""
+        side = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        main = torch.cuda.current_stream(self.device) if side else None
 
         def read(index: int) -> dict[str, Tensor]:
-            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-                entries = self.layer_entries(index) if index < len(self.layers) else {}
-                return {name: entry.read(pinned=self.device.type == "cuda") for name, entry in entries.items()}
+            with torch.cuda.stream(side):
+                tensors = {name: entry.read(self.device) for name, entry in self.layer_entries(index).items()}
+                # Buffers may hold infinities on purpose.
+                checked = (name for name in tensors if self.path(index, name) in self.parameters)
+                require_finite({self.key(index, name): tensors[name] for name in checked})
+            if side and main:
+                side.synchronize()
+                for tensor in tensors.values():
+                    tensor.record_stream(main)
+            return tensors
 
         with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(read, start)
+            ahead = None
             for index in range(start, len(self.layers)):
-                tensors, ahead = ahead.result(), reader.submit(read, index + 1)
+                tensors = (ahead or reader.submit(read, index)).result()
+                ahead = reader.submit(read, index + 1) if index + 1 < len(self.layers) else None
                 yield index, tensors
-
-    def require_finite(self, index: int, tensors: dict[str, Tensor]) -> None:
-        """Check a layer's parameters. Its buffers may hold infinities on purpose."""
-        require_finite({self.key(index, n): t for n, t in tensors.items() if self.path(index, n) in self.parameters})
 
     def _outer_names(self, head: bool) -> list[str]:
         """What text passes through outside the stack: not the towers for other kinds of input."""
