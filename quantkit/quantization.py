@@ -46,6 +46,7 @@ def quantize(
     folder = Path(output or default).expanduser().resolve()
     check_output(folder, source.folder, force)
 
+    progress.stage("Checking the model and the data", 0, 1)
     with working_on(target):
         with hashing([source.folder / CONFIG, *source.shards]) as hashes:
             plan = make_plan(source, wanted, target, trust_remote_code)

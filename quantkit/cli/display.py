@@ -63,15 +63,14 @@ class Bar(Progress):
             disable=not messages.is_terminal,
             refresh_per_second=2,
         )
-        self._task = self._bar.add_task("Checking the model and the data", total=None, left="")
+        self._task = self._bar.add_task("", left="")
         self._title, self._first, self._began, self._total = "", 0, 0.0, 0
 
     def __enter__(self) -> "Bar":
-        self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if messages.is_terminal:
+        if self._bar.live.is_started:
             self._bar.stop()
 
     def time_left(self, done: int) -> str:
@@ -82,6 +81,7 @@ class Bar(Progress):
     def stage(self, title: str, done: int, total: int) -> None:
         if title != self._title:
             self._title, self._first, self._began, self._total = title, done, time.monotonic(), total
+        self._bar.start()  # not sooner: a download draws bars of its own
         self._bar.update(self._task, description=title, completed=done, total=total, left=self.time_left(done))
 
     def note(self, message: str) -> None:

@@ -1,7 +1,8 @@
 """A record's content, checked: text, a conversation or token ids."""
 
 import json
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ class Document:
     text: str | None = None
     messages: list[dict[str, Any]] | None = None
     tools: list[Any] | None = None
-    ids: list[int] | None = None
+    ids: Sequence[int] | None = None
 
 
 def documents(records: Iterable[Record], column: str | None, vocabulary: int) -> Iterator[Document]:
@@ -54,7 +55,7 @@ def _document(where: str, name: str, cells: dict[str, Any], vocabulary: int) -> 
             if not isinstance(mask, list) or len(mask) != len(value):
                 raise QuantkitError(f"{where}: attention_mask must have one entry for each token.")
             value = [token for token, real in zip(value, mask, strict=True) if real]
-        return Document(where, ids=checked_ids(where, value, vocabulary))
+        return Document(where, ids=array("i", checked_ids(where, value, vocabulary)))
     if isinstance(value, list) and all(isinstance(item, dict) and item.get("role") for item in value):
         # Tables fill absent keys with nulls, which templates take for values.
         turns = [{"content": ""} | {key: item for key, item in turn.items() if item is not None} for turn in value]

@@ -42,9 +42,9 @@ class Encoder:
         eos = self.tokenizer.eos_token_id
         return [eos] if eos is not None and eos < self.vocabulary else []
 
-    def encode(self, document: Document, any_form: bool = False) -> list[int]:
+    def encode(self, document: Document, any_form: bool = False, most_chars: int | None = None) -> list[int]:
         """The tokens that follow `start`. With `any_form`, a conversation may do without the template."""
-        text = document.text if document.messages is None else self._render(document, any_form)
+        text = (document.text or self._render(document, any_form))[:most_chars]
         try:
             ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         except (TypeError, UnicodeError):

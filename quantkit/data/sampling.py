@@ -20,7 +20,7 @@ from quantkit.recipe import DataOptions
 
 CORPUS = Path(__file__).parent / "calibration.jsonl.xz"
 EVALUATION_TEXT = Path(__file__).parent / "evaluation.jsonl.xz"
-MOST_ROWS = 16384  # candidates kept from a data set, unless more are asked for
+MOST_ROWS = 16384  # candidates kept from a data set; several short ones may go into a row
 _CHARS_PER_TOKEN = 32  # more than any tokenizer averages
 
 
@@ -79,7 +79,7 @@ def draw(
     if seed is not None:
         # A uniform draw that reads, and so checks, every row but keeps only as many as could be used.
         rng = random.Random(seed)
-        found = heapq.nsmallest(max(MOST_ROWS, 4 * (options.samples or 0)), found, key=lambda _: rng.random())
+        found = heapq.nsmallest(max(MOST_ROWS, 16 * (options.samples or 0)), found, key=lambda _: rng.random())
 
     if plain_text or not options.dataset:
         rows = _packed(found, encoder, length, separate=not plain_text)
@@ -123,16 +123,16 @@ def _packed(found: Iterable[Document], encoder: Encoder, length: int, separate: 
 
 def _one_each(found: Iterable[Document], encoder: Encoder, length: int, limit: int | None) -> Iterator[list[int]]:
     """A row from the start of each document. When those run out, rows from further into the long ones."""
-    rests = []
+    long = []
     for document in found:
         if document.ids is not None:
-            yield document.ids[:limit]
-        elif ids := encoder.encode(document):
-            step = length - len(encoder.start)
-            yield encoder.start + ids[:step]
-            rests += [(start, ids[start : start + step]) for start in range(step, len(ids) - step + 1, step)]
-    for _, ids in sorted(rests, key=lambda rest: rest[0]):
-        yield encoder.start + ids
+            yield list(document.ids[:limit])
+        elif ids := encoder.encode(document, most_chars=length * _CHARS_PER_TOKEN):
+            yield (encoder.start + ids)[:length]
+            long += [document] * (len(ids) > length)
+    for document in long:
+        ids, step = encoder.encode(document), length - len(encoder.start)
+        yield from (encoder.start + ids[start : start + step] for start in range(step, len(ids) - step + 1, step))
 
 
 def _up_to(rows: Iterable[list[int]], tokens: int) -> Iterator[list[int]]:
