@@ -1,13 +1,18 @@
 """Each Triton kernel against its twin: on the GPU where there is one, else in Triton's interpreter."""
 
+from importlib.metadata import version
+
 import pytest
 import torch
+from numpy.lib import NumpyVersion
 
 from quantkit.grids import IntGrid
 from quantkit.kernels import twins
 
 gpu = pytest.importorskip("quantkit.kernels.gpu")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu" and version("triton").startswith("3.6") and NumpyVersion(version("numpy")) >= "2.4.0":
+    pytest.skip("the interpreter of Triton 3.6 cannot run loops with NumPy 2.4", allow_module_level=True)
 
 
 @pytest.fixture(autouse=True)

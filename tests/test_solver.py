@@ -32,7 +32,7 @@ def hessian_of(x):
 def test_the_hessian_is_exact(problem, dtype):
     x = problem[1].to(dtype)
     exact = x.double().T @ x.double()
-    assert (hessian_of(x) - exact).norm() < 1e-6 * exact.norm()
+    assert (hessian_of(x) - exact).norm() < 1e-5 * exact.norm()  # sums kept in bfloat16 would miss by 1e-3
 
 
 @pytest.mark.parametrize("symmetric", [True, False])

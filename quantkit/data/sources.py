@@ -81,7 +81,7 @@ def _csv(path: Path) -> Iterator[Record]:
         file.seek(0)
         # A header of one column shows no separator, and then the file's ending decides.
         separator = max("\t,;" if file_kind(path) == ".tsv" else ",;\t", key=header.count)
-        reader = csv.reader(file, delimiter=separator, strict=True)
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
         try:
             rows = (row for row in reader if any(cell.strip() for cell in row))
             names = next(rows, [])

@@ -13,6 +13,7 @@ from torch import Tensor
 from quantkit.kernels import twins
 
 NAME = "triton"
+_OPTIONS = {"enable_fp_fusion": True}  # newer releases of Triton warn unless this is stated
 
 
 @triton.jit
@@ -68,7 +69,9 @@ def add_gram(total: Tensor, x: Tensor) -> None:
     step = 64 if _shared_memory(x.device) >= 160 << 10 else 32
     # Tensor cores truncate as they add, so a long sum is cut into chunks.
     for chunk in x.contiguous().split(16384):
-        _gram[(len(tiles),)](total, chunk, tiles, *chunk.shape, 128, cols, step, num_warps=cols // 32, num_stages=3)
+        _gram[(len(tiles),)](
+            total, chunk, tiles, *chunk.shape, 128, cols, step, num_warps=cols // 32, num_stages=3, **_OPTIONS
+        )
     return None
 
 
@@ -116,7 +119,7 @@ def best_scales(
     width = min(triton.next_power_of_2(size), tile)
     _search[(triton.cdiv(best.numel(), tile // width),)](
         weight.contiguous(), importance.contiguous(), scales, zeros, best, best.numel(), best.shape[1],
-        size, len(scales), float(low), float(high), tile // width, width, size <= width,
+        size, len(scales), float(low), float(high), tile // width, width, size <= width, **_OPTIONS,
     )  # fmt: skip
     return best
 
@@ -161,7 +164,7 @@ def sweep(
     rows, (step, warps) = 16, (32, 4) if weight.shape[1] <= 8192 else (16, 1)
     _sweep[(triton.cdiv(weight.shape[1], rows),)](
         weight, carry, feedback, group, scales, zeros, codes, *weight.shape, feedback.stride(0),
-        float(low), float(high), rows, step, num_warps=warps, num_stages=1,
+        float(low), float(high), rows, step, num_warps=warps, num_stages=1, **_OPTIONS,
     )  # fmt: skip
 
 
@@ -186,5 +189,5 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     words = triton.cdiv(columns * bits, 32)
     packed = torch.empty(rows, words, dtype=torch.int32, device=codes.device)
     span = triton.next_power_of_2(32 // bits + (2 if 32 % bits else 0))
-    _pack[rows, triton.cdiv(words, 256)](codes.contiguous(), packed, columns, words, bits, 256, span)
+    _pack[rows, triton.cdiv(words, 256)](codes.contiguous(), packed, columns, words, bits, 256, span, **_OPTIONS)
     return packed
