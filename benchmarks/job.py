@@ -64,9 +64,9 @@ def main() -> None:
     options = parser.parse_args()
 
     began = time.perf_counter()
+    run = (quantkit_job if options.tool == "quantkit" else llmcompressor_job)(options)
     import torch
 
-    run = (quantkit_job if options.tool == "quantkit" else llmcompressor_job)(options)
     result = {"tool": options.tool, "import_seconds": time.perf_counter() - began}
     gpu = torch.cuda.is_available()
     if options.cap:

@@ -22,8 +22,6 @@ app.command("inspect")(inspect.command)
 
 
 def main() -> None:
-    # Huge pages spare torch a page fault for every 4 kB of each large temporary on a CPU.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

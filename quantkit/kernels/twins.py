@@ -12,9 +12,10 @@ NAME = "torch"
 def add_gram(total: Tensor, x: Tensor) -> None:
     """Add `x'x` to the lower triangle of the float32 `total`. What lies above the diagonal is undefined."""
     strip = max(192, x.shape[1] // 1024 * 64)
+    widened = torch.empty_like(x[:2048], dtype=torch.float32)
     with bfloat16_inputs(x.dtype == torch.bfloat16):
-        for chunk in x.split(2048):
-            chunk = chunk.float()
+        for part in x.split(2048):
+            chunk = part if part.dtype == torch.float32 else widened[: len(part)].copy_(part)
             for start in range(0, x.shape[1], strip):
                 stop = start + strip
                 total[start:stop, :stop] += chunk[:, start:stop].T @ chunk[:, :stop]
