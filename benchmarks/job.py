@@ -6,7 +6,7 @@ Prints a JSON line. The clock runs from the model's path to the finished folder.
 import argparse
 import json
 import os
-import resource
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -82,7 +82,8 @@ def main() -> None:
     began = time.perf_counter()
     run(options.model, options.output, options.rows)
     result["seconds"] = time.perf_counter() - began
-    result["host_gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # The peak resident set. getrusage would count the parent's too.
+    result["host_gib"] = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
     if gpu:
         result["gpu_gib"] = torch.cuda.max_memory_reserved() / 2**30
     print(json.dumps(result))

@@ -115,7 +115,8 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     recipe = recipe.model_copy(update={"group_size": group_size})
     # Loaders round scales to the model's type, so that is the type to choose them in.
     declared = source.config.get("dtype") or source.config.get("torch_dtype")
-    dtype = _FLOATS.get(str(declared), model.checkpoint.tensors[f"{next(iter(shapes))}.weight"].dtype)
+    stored = model.checkpoint.tensors[f"{next(iter(shapes))}.weight"].dtype
+    dtype = _FLOATS.get(str(declared or stored).removeprefix("torch."), torch.float32)
     grid = IntGrid(
         recipe.bits, None if group_size == PER_CHANNEL else group_size, recipe.symmetric, recipe.signed_scales, dtype
     )

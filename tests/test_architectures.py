@@ -5,6 +5,7 @@ import json
 import pytest
 import tiny
 import torch
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import quantkit
 
@@ -69,6 +70,7 @@ def test_every_grid(llama, rows, out, bits, symmetric, group_size):
     [
         ("mixtral", {}, "mixture of experts"),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, "mixture of experts"),
+        ("gpt_bigcode", {}, "once its Linears are packed"),
         ("bert", {}, "not causal"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (
@@ -90,6 +92,21 @@ def test_what_cannot_be_done_right_is_refused(kind, changes, reason, rows, tmp_p
         quantkit.quantize(source, tmp_path / "out", dataset=rows)
     assert list(tmp_path.iterdir()) == [source]
     assert reason in quantkit.inspect(source)["unsupported"]
+
+
+def test_a_layer_that_looks_alike_but_acts_otherwise_gets_its_own_tree(llama, monkeypatch):
+    forward = LlamaAttention.forward
+
+    def leaky(self, hidden_states, **kwargs):
+        output, weights = forward(self, hidden_states, **kwargs)
+        return output + hidden_states * (self.layer_idx == 2), weights
+
+    monkeypatch.setattr(LlamaAttention, "forward", leaky)
+    trees = quantkit.inspect(llama)["tree"]
+    assert [(tree["layers"], bool(tree["groups"][0]["absorber"])) for tree in trees] == [
+        ([0, 1, 3], True),
+        ([2], False),
+    ]
 
 
 def test_remote_code_runs_only_when_trusted(own_llama, rows, out, tmp_path, monkeypatch):

@@ -3,6 +3,8 @@
 import json
 import time
 from collections.abc import Iterable
+from itertools import pairwise
+from statistics import median_low
 from typing import Any
 
 import rich.progress
@@ -64,7 +66,8 @@ class Bar(Progress):
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("", left="")
-        self._title, self._first, self._began, self._total = "", 0, 0.0, 0
+        self._title, self._total = "", 0
+        self._times: list[float] = []
 
     def __enter__(self) -> "Bar":
         return self
@@ -74,13 +77,14 @@ class Bar(Progress):
             self._bar.stop()
 
     def time_left(self, done: int) -> str:
-        if not self._first < done < self._total:
-            return ""
-        return f"{duration((time.monotonic() - self._began) / (done - self._first) * (self._total - done))} left"
+        # The median, because the first step also compiles kernels.
+        steps = [later - earlier for earlier, later in pairwise(self._times[-20:])]
+        return f"{duration(median_low(steps) * (self._total - done))} left" if steps and done < self._total else ""
 
     def stage(self, title: str, done: int, total: int) -> None:
         if title != self._title:
-            self._title, self._first, self._began, self._total = title, done, time.monotonic(), total
+            self._title, self._total, self._times = title, total, []
+        self._times.append(time.monotonic())
         self._bar.start()  # not sooner: a download draws bars of its own
         self._bar.update(self._task, description=title, completed=done, total=total, left=self.time_left(done))
 

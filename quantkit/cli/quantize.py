@@ -103,6 +103,5 @@ def _summarize(report: dict[str, Any]) -> None:
         ("Worst error", f"{worst['error']:.2%} in {worst['name']}"),
         ("Fallbacks", f"{len(fallbacks)} of {report['linears']}: {some(fallbacks)}" if fallbacks else "none"),
         ("Load with", f"transformers.AutoModelForCausalLM.from_pretrained({report['output']!r})"),
-        ("", "(needs the compressed-tensors package)"),
     ]
     display.print_facts(display.results, facts)

@@ -19,8 +19,8 @@ from quantkit.plan import Plan
 from quantkit.processors.statistics import Hessian
 from quantkit.progress import Progress
 
-# Hidden states are saved once for each this many bytes' worth of seconds, which keeps the cost to a few percent.
-# A resumed run gets from the last such snapshot to its first unfinished layer by running the layers between.
+# Snapshots of the hidden states are spaced out to average this rate, which costs a few percent of the time.
+# A resumed run gets from the last snapshot to its first unfinished layer by running the layers between.
 SNAPSHOT_BYTES_PER_SECOND = 20e6
 SMALL_BATCH = 16384  # tokens; beyond a few batches, larger ones save no passes
 

@@ -9,9 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
 _PIECE = 64 << 20
 
@@ -30,14 +27,6 @@ def write_json(path: Path, content: Any) -> None:
     draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     sync(draft)
     draft.replace(path)
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes files that only their owner can read
 
 
 def _hash_piece(path: Path, start: int) -> bytes:

@@ -20,9 +20,9 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, some
-from quantkit.loopers.files import digest, sync, write_json, write_tensors
+from quantkit.loopers.files import digest, sync, write_json
 from quantkit.model.activations import Activations, read_hidden, write_hidden
-from quantkit.model.shards import Entry, list_shard
+from quantkit.model.shards import Entry, list_shard, write_tensors
 from quantkit.model.stream import require_finite
 from quantkit.plan import Plan
 

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from quantkit.hardware import host_memory
 from quantkit.model import compat
-from quantkit.model.shards import list_shard
+from quantkit.model.shards import list_shard, write_tensors
 from quantkit.model.stream import StreamedModel
 
 
@@ -84,7 +83,7 @@ class Activations:
 
 def write_hidden(folder: Path, batch: int, hidden: Tensor) -> Path:
     folder.mkdir(exist_ok=True)
-    save_file({"hidden": hidden.cpu()}, path := folder / f"{batch}.safetensors")
+    write_tensors(path := folder / f"{batch}.safetensors", {"hidden": hidden.cpu()})
     return path
 
 

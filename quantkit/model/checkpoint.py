@@ -1,6 +1,7 @@
 """A model's folder: its config, its tensors and the files beside them."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ def open_checkpoint(model: str | Path) -> Checkpoint:
     """Open a folder or a hub id, and check that every shard is whole."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        folder, name = folder.resolve(), folder.absolute().name
+        folder, name = folder.resolve(), Path(os.path.normpath(folder.absolute())).name
     elif isinstance(model, str) and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         folder, name = _download(model), model
     else:

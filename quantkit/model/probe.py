@@ -1,6 +1,6 @@
 """Finds each layer's module tree by watching it run, and proves each absorber by trying it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -21,7 +21,7 @@ MOST_DENSE = 0.25  # the share of a layer's matrices that may stay unquantized
 
 
 def probe(model: StreamedModel) -> list[LayerTree]:
-    """One tree for each layer. Layers that are built alike are probed once."""
+    """One tree for each layer. A layer built like an earlier one takes its tree, if the absorbers hold there too."""
     exceptions = yaml.safe_load((CONFIGS / "models.yaml").read_bytes()).get(model.config.model_type, {})
     if reason := exceptions.get("refuse"):
         raise model.unsupported(reason)
@@ -30,9 +30,11 @@ def probe(model: StreamedModel) -> list[LayerTree]:
     with rehearsal(model, head=False) as calls:
         for layer, call in zip(model.layers, calls, strict=True):
             build = repr(layer)
-            if build not in known:
-                known[build] = _probe_layer(model, layer, call, exceptions.get("dense", {}))
-            trees.append(known[build])
+            tree = known.get(build)
+            if tree is None or not _holds(tree.groups, layer, call, _run(layer, call)):
+                tree = _probe_layer(model, layer, call, exceptions.get("dense", {}))
+            known.setdefault(build, tree)
+            trees.append(tree)
     linears = [model.path(index, name) for index, tree in enumerate(trees) for name in tree.shapes]
     if not linears:
         raise model.unsupported("its layers hold no Linears")
@@ -77,9 +79,8 @@ def _probe_layer(model: StreamedModel, layer: nn.Module, call: Call, keep_dense:
         group = InputGroup(layer.get_parameter(f"{first}.weight").shape[1], linears)
         earlier = [name for name in reversed(order[: order.index(first)]) if order.count(name) == 1]
         guesses = (guess for name in earlier for guess in _guesses(model, layer, name, group.columns, quantized))
-        groups.append(
-            replace(group, absorber=next((g for g in guesses if _holds(g, group, layer, call, expected)), None))
-        )
+        trials = (replace(group, absorber=guess) for guess in guesses)
+        groups.append(next((trial for trial in trials if _holds([trial], layer, call, expected)), group))
     return LayerTree(tuple(groups), {name: reasons.get(name, "not used as a plain Linear") for name in left})
 
 
@@ -116,24 +117,30 @@ def _guesses(
                 yield Absorber(name, "rows", run, (repeat + 1) * run, (repeat + 2) * run, repeat)
 
 
-def _holds(absorber: Absorber, group: InputGroup, layer: nn.Module, call: Call, expected: Tensor) -> bool:
-    """Divide the absorber's channels by powers of two and multiply the inputs back: no bit may change."""
+def _holds(groups: Iterable[InputGroup], layer: nn.Module, call: Call, expected: Tensor) -> bool:
+    """Divide the absorbers' channels by powers of two and multiply the inputs back: no bit may change."""
+    with ExitStack() as undo:
+        for group in groups:
+            if group.absorber:
+                _rescale(group.absorber, group, layer, undo)
+        return torch.equal(_run(layer, call), expected)
+
+
+def _rescale(absorber: Absorber, group: InputGroup, layer: nn.Module, undo: ExitStack) -> None:
     module: Any = layer.get_submodule(absorber.module)
-    channels = absorber.channels(group.columns, expected.device)
+    channels = absorber.channels(group.columns, module.weight.device)
     reach = 10 if absorber.kind == "rows" else 1  # far enough to run into any clamp on the way
     powers = torch.randint(-reach, reach + 1, channels.shape, generator=torch.Generator().manual_seed(0))
-    factors = torch.ones(module.weight.shape[0], dtype=expected.dtype, device=expected.device)
+    factors = module.weight.new_ones(len(module.weight))
     factors[channels] = (2.0**powers).to(factors)
     columns = absorber.spread(factors[channels])
-    with ExitStack() as undo:
-        if absorber.kind == "rows":
-            undo.enter_context(module.register_forward_hook(lambda _, __, output: output / factors.to(output)))
-        else:
-            for leaf, offset in (("weight", absorber.offset), ("bias", 0.0)):
-                if isinstance(old := getattr(module, leaf, None), nn.Parameter):
-                    undo.callback(setattr, module, leaf, old)
-                    setattr(module, leaf, nn.Parameter((old + offset) / factors.to(old) - offset, requires_grad=False))
-        for name in group.linears:
-            linear = layer.get_submodule(name)
-            undo.enter_context(linear.register_forward_pre_hook(lambda _, args: args[0] * columns.to(args[0])))
-        return torch.equal(_run(layer, call), expected)
+    if absorber.kind == "rows":
+        undo.enter_context(module.register_forward_hook(lambda _, __, output: output / factors.to(output)))
+    else:
+        for leaf, offset in (("weight", absorber.offset), ("bias", 0.0)):
+            if isinstance(old := getattr(module, leaf, None), nn.Parameter):
+                undo.callback(setattr, module, leaf, old)
+                setattr(module, leaf, nn.Parameter((old + offset) / factors.to(old) - offset, requires_grad=False))
+    for name in group.linears:
+        linear = layer.get_submodule(name)
+        undo.enter_context(linear.register_forward_pre_hook(lambda _, args: args[0] * columns.to(args[0])))

@@ -1,4 +1,4 @@
-"""Tensors in safetensors files, read one at a time."""
+"""Safetensors files: writing them, and reading them one tensor at a time."""
 
 import json
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, gist
@@ -68,6 +69,14 @@ class Derived(Entry):
 
     def read(self, device: torch.device | str = "cpu") -> Tensor:
         return self.compute(*(source.read(device) for source in self.sources)).contiguous()
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes files that only their owner can read
 
 
 def list_shard(path: Path) -> dict[str, Entry]:

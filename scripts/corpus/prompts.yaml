@@ -75,6 +75,23 @@ jobs:
       - "次のテーマについて日本語で説明してください:{subject}。"
       - "다음 주제를 한국어로 설명해 주세요: {subject}."
       - "اكتب مقالاً باللغة العربية عن مدينة {place}."
+  - kind: prose
+    model: HuggingFaceTB/SmolLM2-360M
+    rows: 384
+    temperature: 0.95
+    prompts:
+      - "{place} in {year}: a short history\n\n"
+      - "{place}, {month} {year} (news wire) - Officials"
+      - "Obituary. She moved to {place} in {year} and"
+      - "Match report: {place} won"
+      - "The film, shot in {place} in {year},"
+      - "The company, founded in {place} in {year},"
+      - "The expedition left in {month} {year}"
+      - "Opinion: we are wrong about {subject}\n\n"
+      - "Letters, {month} {year}\n\nMy dear friend,"
+      - "The council met on {number} occasions in {year} to"
+      - "Book review: a new history of {subject}\n\n"
+      - "The building was completed in {year} and"
 
 fields:
   subject: [volcanoes, the printing press, jazz, inflation, vaccines, chess, the Roman navy, beekeeping,
