@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -98,6 +99,13 @@ def test_damaged_work_is_redone(llama, rows, out, unbroken, damaged, monkeypatch
     stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows))
     (path,) = work.work_folder(out).glob(damaged)
     path.write_bytes(path.read_bytes()[:-40] + bytes(40))
+    quantkit.quantize(llama, out, dataset=rows)
+    assert tiny.contents(out) == unbroken
+
+
+def test_deleted_shards_are_redone(llama, rows, out, unbroken):
+    stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows))
+    shutil.rmtree(work.work_folder(out) / "model")
     quantkit.quantize(llama, out, dataset=rows)
     assert tiny.contents(out) == unbroken
 

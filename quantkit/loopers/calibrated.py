@@ -22,6 +22,7 @@ from quantkit.progress import Progress
 # Snapshots of the hidden states are spaced out to average this rate, which costs a few percent of the time.
 # A resumed run gets from the last snapshot to its first unfinished layer by running the layers between.
 SNAPSHOT_BYTES_PER_SECOND = 20e6
+ONE_PASS_PADDING = 2.5  # several batches take this many times the work of one, so up to here padding is cheaper
 SMALL_BATCH = 16384  # tokens; beyond a few batches, larger ones save no passes
 
 
@@ -35,9 +36,9 @@ def run(plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, pr
         if 4 * fits < tokens:
             spare = room - tokens * model.width * model.dtype.itemsize
             fits = min(fits, SMALL_BATCH, 1 << (max(spare // per_token, 4096).bit_length() - 1))
-        work.batch_tokens = max(length, min(fits, 1 << (2 * tokens).bit_length()))
+        work.batch_tokens = max(length, min(fits, 1 << int(ONE_PASS_PADDING * tokens).bit_length()))
     while True:
-        batches = make_batches(rows, work.batch_tokens, model.device)
+        batches = make_batches(rows, work.batch_tokens, model.device, ONE_PASS_PADDING)
         largest = max(batch.ids.numel() for batch in batches)
         try:
             return _loop(plan, work, batches, Activations(model, room - largest * per_token, work.scratch), progress)

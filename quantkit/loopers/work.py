@@ -130,6 +130,7 @@ class Work:
             if tensors:
                 write_tensors(draft := self.folder / f"step-{step}.draft", tensors)
                 sync(draft)
+                path.parent.mkdir(exist_ok=True)
                 files[str(path.relative_to(self.folder))] = digest(draft.replace(path))
         record = {
             "files": files,

@@ -26,13 +26,15 @@ class Batch:
         return x if self.real is None else x[self.real]
 
 
-def make_batches(rows: list[Tensor], most_tokens: int, device: torch.device) -> list[Batch]:
-    """Longest rows first, in batches that are at least two thirds tokens."""
+def make_batches(rows: list[Tensor], most_tokens: int, device: torch.device, padding: float = 1.0) -> list[Batch]:
+    """Longest rows first, with little padding; or as one batch, if that is at most `padding` times the tokens."""
+    padded = len(rows) * max(map(len, rows))
+    least_filled = 0.0 if padded <= min(most_tokens, padding * sum(map(len, rows))) else 0.9
     groups: list[list[Tensor]] = []
     filled = 0
     for row in sorted(rows, key=len, reverse=True):
         size = (len(groups[-1]) + 1) * len(groups[-1][0]) if groups else 0
-        if not groups or size > most_tokens or 3 * (filled + len(row)) < 2 * size:
+        if not groups or size > most_tokens or filled + len(row) < least_filled * size:
             groups.append([])
             filled = 0
         groups[-1].append(row)
