@@ -13,7 +13,7 @@ from quantkit.data.sampling import draw
 from quantkit.errors import QuantkitError
 from quantkit.formats.compressed_tensors import dense_view
 from quantkit.hardware import device_memory, pick_device, working_on
-from quantkit.model.activations import Activations, Batch, bytes_per_token, make_batches
+from quantkit.model.activations import Activations, advance, bytes_per_token, make_batches
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.rehearsal import rehearsal
 from quantkit.model.stream import StreamedModel, require_finite
@@ -62,7 +62,10 @@ def evaluate(
         batches = make_batches(sample.rows, min(BATCH_TOKENS[target.type], room // per_token), target)
         states = [Activations(each, room // len(models), Path(scratch, str(n))) for n, each in enumerate(models)]
         for each, hidden, title in zip(models, states, ("Running the model", "Running the reference"), strict=False):
-            _run_layers(each, batches, hidden, progress, title)
+            for index, tensors in each.read_layers():
+                progress.stage(title, index, len(each.layers))
+                advance(each, index, tensors, batches, hidden)
+            del tensors
         totals: list[list[float]] = []
         for number, batch in enumerate(batches):
             outputs = [hidden[number] for hidden in states]
@@ -70,16 +73,6 @@ def evaluate(
                 progress.stage("Scoring", len(totals), len(sample.rows))
                 totals.append(_score_row(models, batch.ids[row, :length], [state[row, :length] for state in outputs]))
     return {"model": checkpoints[0].name, **_summarize(totals), **sample.describe()}
-
-
-def _run_layers(
-    model: StreamedModel, batches: list[Batch], hidden: Activations, progress: Progress, title: str
-) -> None:
-    for index, tensors in model.read_layers():
-        progress.stage(title, index, len(model.layers))
-        with model.holding(index, tensors):
-            for number, batch in enumerate(batches):
-                hidden[number] = model.run_layer(index, batch.ids, hidden[number])
 
 
 def _score_row(models: list[StreamedModel], ids: Tensor, hidden: list[Tensor]) -> list[float]:

@@ -88,9 +88,7 @@ class Plan:
 def quantized_shapes(model: StreamedModel, trees: list[LayerTree]) -> dict[str, tuple[int, int]]:
     """The shape of each Linear to quantize, by its name on disk."""
     return {
-        model.key(index, f"{name}.weight").removesuffix(".weight"): shape
-        for index, tree in enumerate(trees)
-        for name, shape in tree.shapes.items()
+        model.linear_key(index, name): shape for index, tree in enumerate(trees) for name, shape in tree.shapes.items()
     }
 
 

@@ -3,7 +3,6 @@
 import csv
 import json
 import lzma
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import IO, Any
 import fsspec
 
 from quantkit.errors import QuantkitError, gist
+from quantkit.model.checkpoint import HUB_ID
 
 Record = tuple[str, Any]  # where it stands, for messages, and its content
 
@@ -108,7 +108,7 @@ def _parquet(path: Path) -> Iterator[Record]:
 def hub_records(name: str, config: str | None, split: str, least: int) -> Iterator[Record]:
     """The first rows of a hub data set, or of a folder laid out like one, streamed."""
     looks_like_file = file_kind(Path(name)) in (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
-    if not Path(name).is_dir() and (looks_like_file or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+    if not Path(name).is_dir() and (looks_like_file or not HUB_ID.fullmatch(name)):
         raise QuantkitError(f"The data file {name} does not exist.")
     from datasets import load_dataset
 

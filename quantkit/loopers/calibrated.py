@@ -13,7 +13,7 @@ from quantkit.errors import QuantkitError
 from quantkit.hardware import GIB, device_memory
 from quantkit.loopers.layer import Layer
 from quantkit.loopers.work import Work
-from quantkit.model.activations import Activations, Batch, bytes_per_token, make_batches
+from quantkit.model.activations import Activations, Batch, advance, bytes_per_token, make_batches
 from quantkit.model.tree import InputGroup
 from quantkit.plan import Plan
 from quantkit.processors.statistics import Hessian
@@ -69,9 +69,7 @@ def _loop(plan: Plan, work: Work, batches: list[Batch], hidden: Activations, pro
         layer = Layer(plan, index, tensors)
         if index < finished:
             progress.stage("Catching up", index - start, finished - start)
-            with model.holding(index, layer.source | layer.restore(work.layer_tensors(index))):
-                for number, batch in enumerate(batches):
-                    hidden[number] = model.run_layer(index, batch.ids, hidden[number])
+            advance(model, index, layer.source | layer.restore(work.layer_tensors(index)), batches, hidden)
             continue
         progress.stage("Quantizing", index, total)
         _Calibration(layer, batches).run(hidden)

@@ -32,7 +32,7 @@ class Layer:
 
     def module(self, name: str) -> str:
         """A Linear's name on disk."""
-        return self.plan.model.key(self.index, f"{name}.weight").removesuffix(".weight")
+        return self.plan.model.linear_key(self.index, name)
 
     def solve(self, group: InputGroup, hessian: Tensor | None) -> dict[str, Tensor]:
         """Quantize a group of Linears, and give the weights to run the layer with."""

@@ -83,6 +83,15 @@ class Activations:
             self._tensors[batch] = hidden if self._places[batch] == "device" else hidden.to("cpu", non_blocking=True)
 
 
+def advance(
+    model: StreamedModel, index: int, tensors: dict[str, Tensor], batches: list[Batch], hidden: Activations
+) -> None:
+    """Pass every batch through layer `index`, with these weights."""
+    with model.holding(index, tensors):
+        for number, batch in enumerate(batches):
+            hidden[number] = model.run_layer(index, batch.ids, hidden[number])
+
+
 def write_hidden(folder: Path, batch: int, hidden: Tensor) -> Path:
     folder.mkdir(exist_ok=True)
     write_tensors(path := folder / f"{batch}.safetensors", {"hidden": hidden.cpu()})

@@ -14,6 +14,7 @@ from quantkit.model.shards import Entry, list_shard
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The unquantized weights in any container. Engines might load these in place of the result.
 WEIGHT_FILES = (
     "model.safetensors*", "model-*.safetensors", "pytorch_model*", "consolidated*", "optimizer.pt", "*.h5",
@@ -52,7 +53,7 @@ def open_checkpoint(model: str | Path) -> Checkpoint:
     folder = Path(model).expanduser()
     if folder.is_dir():
         folder, name = folder.resolve(), Path(os.path.normpath(folder.absolute())).name
-    elif isinstance(model, str) and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+    elif isinstance(model, str) and not folder.exists() and HUB_ID.fullmatch(model):
         folder, name = _download(model), model
     else:
         raise QuantkitError(f"{model} is not a folder. Give a model's folder, or a hub id such as owner/name.")

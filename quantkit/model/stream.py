@@ -90,6 +90,10 @@ class StreamedModel:
         """The name on disk of a layer's tensor."""
         return self.stored[self.path(index, name)]
 
+    def linear_key(self, index: int, name: str) -> str:
+        """The name on disk of a layer's Linear."""
+        return self.key(index, f"{name}.weight").removesuffix(".weight")
+
     def layer_entries(self, index: int) -> dict[str, Entry]:
         names = (name for name in self.layer_names[index] if self.path(index, name) in self.stored)
         return {name: self.checkpoint.tensors[self.key(index, name)] for name in names}
