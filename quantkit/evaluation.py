@@ -13,7 +13,7 @@ from quantkit.data.sampling import draw
 from quantkit.errors import QuantkitError
 from quantkit.formats.compressed_tensors import dense_view
 from quantkit.hardware import device_memory, pick_device, working_on
-from quantkit.model.activations import Activations, advance, bytes_per_token, make_batches
+from quantkit.model.activations import Activations, advance, bytes_per_token, logit_slices, make_batches
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.rehearsal import rehearsal
 from quantkit.model.stream import StreamedModel, require_finite
@@ -22,7 +22,6 @@ from quantkit.recipe import DataOptions, validate
 
 ROWS, LENGTH = 32, 512
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
-LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}  # held at a time, for each model
 
 
 def evaluate(
@@ -62,7 +61,7 @@ def evaluate(
         batches = make_batches(sample.rows, min(BATCH_TOKENS[target.type], room // per_token), target)
         states = [Activations(each, room // len(models), Path(scratch, str(n))) for n, each in enumerate(models)]
         for each, hidden, title in zip(models, states, ("Running the model", "Running the reference"), strict=False):
-            for index, tensors in each.read_layers():
+            for index, tensors in each.read_layers(range(len(each.layers))):
                 progress.stage(title, index, len(each.layers))
                 advance(each, index, tensors, batches, hidden)
             del tensors
@@ -77,10 +76,9 @@ def evaluate(
 
 def _score_row(models: list[StreamedModel], ids: Tensor, hidden: list[Tensor]) -> list[float]:
     """The row's length, then its sums of loss and, with a reference, of that one's loss, KL and agreement."""
-    step = max(16, LOGITS[ids.device.type] // models[0].vocabulary)
     sums = []
-    for start in range(0, len(ids), step):
-        part, following = slice(start, start + step), ids[start + 1 : start + step + 1, None]
+    for part in logit_slices(models[0], len(ids)):
+        following = ids[part.start + 1 : part.stop + 1, None]
         logs = []
         for model, state in zip(models, hidden, strict=True):
             logits = model.logits(ids[None, part], state[None, part])[0]

@@ -1,6 +1,9 @@
 """Which numbers a quantized weight can hold."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +30,13 @@ class Quantized:
         zeros = None if self.zeros is None else self.zeros[start:stop]
         return Quantized(self.codes[start:stop], self.scales[start:stop], zeros)
 
+    @staticmethod
+    def stack(parts: list["Quantized"]) -> "Quantized":
+        """The inverse of `rows`."""
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        return Quantized(codes, scales, torch.cat(zeros) if zeros else None)
+
     def with_scales(self, scales: Tensor) -> "Quantized":
         return replace(self, scales=scales)
 
@@ -40,6 +50,14 @@ class IntGrid:
     symmetric: bool = True
     signed_scales: bool = True
     dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        group = f"groups of {self.group_size}" if self.group_size else "per channel"
+        return f"{self.bits} bits, {group}, {'symmetric' if self.symmetric else 'asymmetric'}"
+
+    def settings(self) -> dict[str, Any]:
+        """As a recipe would say it."""
+        return {"bits": self.bits, "group_size": self.group_size or -1, "symmetric": self.symmetric}
 
     @property
     def low(self) -> int:
@@ -57,7 +75,7 @@ class IntGrid:
         step = (1 - _MOST_CLIPPED[self.bits]) / 15
         return [1 + step * i for i in sorted(range(-15, 5), key=abs)]
 
-    def candidates(self, weight: Tensor, ratios: list[float]) -> tuple[Tensor, Tensor | None]:
+    def candidates(self, weight: Tensor, ratios: list[float] | Tensor) -> tuple[Tensor, Tensor | None]:
         """Scales and zero points `[len(ratios), N, G]` that cover those shares of each group's range.
 
         Scales are float32 but already rounded to the stored type, and never 0.
@@ -71,7 +89,7 @@ class IntGrid:
             full = torch.where(most > -least, most, least) / self.low
         else:
             full = torch.maximum(most / self.high, least / self.low)
-        ratio = torch.tensor(ratios, device=weight.device)[:, None, None]
+        ratio = torch.as_tensor(ratios, device=weight.device)[:, None, None]
         limits = torch.finfo(self.dtype)
         smallest = max(limits.tiny * limits.eps, 2.0**-100)
         scales = (ratio * full.abs()).clamp_(smallest, limits.max).to(self.dtype).float()
@@ -82,10 +100,21 @@ class IntGrid:
 
     def round(self, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
         """The nearest codes, int8 `[N, K]`."""
-        codes = (weight.unflatten(1, (scales.shape[1], -1)) / scales[..., None]).round_()
-        if zeros is not None:
-            codes += zeros[..., None]
-        return codes.clamp_(self.low, self.high).to(torch.int8).flatten(1)
+        zeros = None if zeros is None else zeros[..., None]
+        levels = self.levels(weight.unflatten(1, (scales.shape[1], -1)), scales[..., None], zeros)
+        return (levels if zeros is None else levels.add_(zeros)).to(torch.int8).flatten(1)
+
+    def levels(self, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        """The nearest `code - zero`, in float32. The arguments are broadcast."""
+        levels = (weight / scales).round_()
+        if zeros is None:
+            return levels.clamp_(self.low, self.high)
+        return levels.clamp_(self.low - zeros, self.high - zeros)
 
     def store(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Quantized:
         return Quantized(codes, scales.to(self.dtype), None if zeros is None else zeros.to(torch.int8))
+
+
+def count_schemes(grids: Iterable[IntGrid]) -> list[dict[str, Any]]:
+    """Each distinct grid's settings and how many Linears have it, the commonest first."""
+    return [grid.settings() | {"linears": count} for grid, count in Counter(grids).most_common()]

@@ -8,6 +8,7 @@ import torch
 
 from quantkit.errors import UnsupportedModel
 from quantkit.formats import compressed_tensors
+from quantkit.grids import count_schemes
 from quantkit.hardware import working_on
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.probe import probe
@@ -31,17 +32,16 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
         "unsupported": None,
         "tree": [],
     }
-    if declared := checkpoint.config.get("quantization_config"):
-        grid = compressed_tensors.declared_grid(checkpoint.name, declared)
+    if checkpoint.config.get("quantization_config") and (grids := compressed_tensors.declared_grids(checkpoint)):
+        schemes = count_schemes(grids.values())
         packed = sum(entry.nbytes for name, entry in checkpoint.tensors.items() if name not in dense.tensors)
         decoded = sum(entry.numel for name, entry in dense.tensors.items() if name not in checkpoint.tensors)
         result["quantization"] = {
             "format": "compressed-tensors",
-            "bits": grid.bits,
-            "group_size": grid.group_size or -1,
-            "symmetric": grid.symmetric,
+            **{key: value for key, value in schemes[0].items() if key != "linears"},
+            "schemes": schemes,
             "bits_per_weight": 8 * packed / max(decoded, 1),
-            "notes": compressed_tensors.engine_warnings(grid),
+            "notes": compressed_tensors.engine_warnings(grids.values()),
         }
     with working_on(device := torch.device("cpu")):
         try:
@@ -67,6 +67,7 @@ def _describe(trees: list[LayerTree]) -> list[dict[str, Any]]:
                 for group in trees[indices[0]].groups
             ],
             "dense": trees[indices[0]].dense,
+            "writers": trees[indices[0]].writers,
         }
         for indices in layers.values()
     ]

@@ -1,13 +1,14 @@
 """Everything that can be known, and refused, before the first layer."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
 from typing import Any
 
 import torch
 from torch import nn
 
+from quantkit import rules
 from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import Sample, default_amount, draw
 from quantkit.errors import QuantkitError, some
@@ -17,10 +18,14 @@ from quantkit.hardware import GIB, calibration_dtype
 from quantkit.model import gpt2
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.probe import probe
+from quantkit.model.rotation import CannotRotate, rotated
+from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
-from quantkit.recipe import PER_CHANNEL, Recipe
+from quantkit.processors import Treatment
+from quantkit.recipe import Recipe
 
+SCARCE_DAMPING = 0.25
 _FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -28,14 +33,36 @@ _FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 class Plan:
     model: StreamedModel
     trees: list[LayerTree]
-    recipe: Recipe  # with the group size settled
-    grid: IntGrid
+    recipe: Recipe  # with its defaults settled
+    treatments: dict[str, Treatment]  # by name on disk
     sample: Sample | None
     notes: list[str]
+
+    @property
+    def corrects_drift(self) -> bool:
+        return self.recipe.effort != "fast"
+
+    @property
+    def measures_sensitivity(self) -> bool:
+        return self.recipe.effort == "best"
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, int]]:
         return quantized_shapes(self.model, self.trees)
+
+    @cached_property
+    def layouts(self) -> list[dict[str, Entry]]:
+        return [compressed_tensors.layout(*shape, self.treatments[key].grid) for key, shape in self.shapes.items()]
+
+    @cached_property
+    def targets(self) -> dict[IntGrid, list[str]]:
+        """The Linears of each grid, under their names in memory and on disk: readers go by either."""
+        names: dict[IntGrid, dict[str, None]] = defaultdict(dict)
+        for index, tree in enumerate(self.trees):
+            for name in tree.shapes:
+                key = self.model.linear_key(index, name)
+                names[self.treatments[key].grid] |= dict.fromkeys([key, self.model.path(index, name)])
+        return {grid: list(found) for grid, found in names.items()}
 
     @cached_property
     def carried(self) -> list[list[str]]:
@@ -55,7 +82,7 @@ class Plan:
 
     @cached_property
     def unquantized(self) -> list[str]:
-        """Each Linear that stays as it is, under its name in memory and on disk: readers go by either."""
+        """Each Linear that stays as it is, under both its names."""
         model = self.model
         names = set()
         for name, module in model.module.named_modules():
@@ -70,8 +97,7 @@ class Plan:
     @cached_property
     def sizes(self) -> dict[str, Any]:
         tensors = self.model.checkpoint.tensors
-        layouts = (compressed_tensors.layout(*shape, self.grid) for shape in self.shapes.values())
-        packed = sum(entry.nbytes for layout in layouts for entry in layout.values())
+        packed = sum(entry.nbytes for layout in self.layouts for entry in layout.values())
         replaced = [tensors[f"{name}.weight"] for name in self.shapes]
         source, weights = sum(entry.nbytes for entry in tensors.values()), sum(e.numel for e in tensors.values())
         output = source - sum(entry.nbytes for entry in replaced) + packed
@@ -107,44 +133,58 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     trees = probe(model)
     shapes = quantized_shapes(model, trees)
 
-    group_size = _group_size(recipe.group_size, shapes)
-    if recipe.group_size is None and group_size != compressed_tensors.ENGINE_GROUPS[0]:
-        notes.append(f"The group size is {group_size}, because 128 does not divide the model's widths.")
-    recipe = recipe.model_copy(update={"group_size": group_size})
     # Loaders round scales to the model's type, so that is the type to choose them in.
     declared = source.config.get("dtype") or source.config.get("torch_dtype")
     stored = model.checkpoint.tensors[f"{next(iter(shapes))}.weight"].dtype
     dtype = _FLOATS.get(str(declared or stored).removeprefix("torch."), torch.float32)
-    grid = IntGrid(
-        recipe.bits, None if group_size == PER_CHANNEL else group_size, recipe.symmetric, recipe.signed_scales, dtype
-    )
-    notes += compressed_tensors.engine_warnings(grid)
+    treatments, group_size = rules.assign(recipe, model, trees, dtype)
+    if recipe.group_size is None and group_size != compressed_tensors.ENGINE_GROUPS[0]:
+        notes.append(f"The group size is {group_size}, because 128 does not divide the model's widths.")
+    notes += compressed_tensors.engine_warnings(treatment.grid for treatment in treatments.values())
+    methods = {treatment.method for treatment in treatments.values()}
+    effort = recipe.effort or ("balanced" if "gptq" in methods else "fast")
+    settled: dict[str, Any] = {"group_size": group_size, "effort": effort}
 
     sample = None
-    if recipe.calibrated:
-        widest = max(columns for _, columns in shapes.values())
+    if methods != {"rtn"}:
+        widest = max(shapes[key][1] for key in treatments)
         encoder = Encoder(source.folder, model.vocabulary, trust_remote_code)
         sample = draw(recipe, encoder, model.positions, *default_amount(widest), seed=recipe.seed)
         if recipe.samples and len(sample.rows) < recipe.samples:
             notes.append(f"The data has only {len(sample.rows)} of the {recipe.samples} rows asked for.")
         if sample.tokens < widest:
             notes.append(f"There are fewer tokens ({sample.tokens}) than columns ({widest}). More data would help.")
-    elif recipe.dataset:
-        notes.append(f"{recipe.method} uses no calibration data, so the data set is not read.")
+        if recipe.damping is None:
+            settled["damping"] = _damping(effort, widest / sample.tokens)
+    elif recipe.dataset or effort != "fast":
+        notes.append("rtn uses no calibration data, so it reads no data set and is the same at every effort.")
+
+    # Unasked, rotation must cost no bytes, leave skipped tensors alone, and gain more than re-rounding the head loses.
+    free = not model.tied and len(treatments) == len(shapes) and min(t.grid.bits for t in treatments.values()) < 6
+    settled["rotate"] = False
+    if recipe.rotate or (recipe.rotate is None and sample and effort == "best" and free):
+        try:
+            view = rotated(
+                StreamedModel(model.checkpoint, device, torch.float32, trust_remote_code), trees, recipe.seed
+            )
+        except CannotRotate:
+            if recipe.rotate:
+                raise
+        else:
+            if added := sum(entry.nbytes for key, entry in view.tensors.items() if key not in model.checkpoint.tensors):
+                notes.append(f"Rotation unties the head from the embedding, which adds {added / 1e6:,.1f} MB.")
+            model, settled["rotate"] = stream(view, device, trust_remote_code), True
+            trees = probe(model)
+
+    for index, tree in enumerate(trees):
+        trees[index] = rules.regroup(
+            tree, {name: treatments.get(model.linear_key(index, name)) for name in tree.shapes}
+        )
     if copies := source.other_files()[1]:
         notes.append(f"Other copies of the weights are left out: {some(map(str, copies))}.")
-    return Plan(model, trees, recipe, grid, sample, notes)
+    return Plan(model, trees, recipe.model_copy(update=settled), treatments, sample, notes)
 
 
-def _group_size(asked: int | None, shapes: dict[str, tuple[int, int]]) -> int:
-    common = gcd(*(columns for _, columns in shapes.values()))
-    fitting = [size for size in compressed_tensors.ENGINE_GROUPS if common % size == 0]
-    size = asked or (fitting or compressed_tensors.ENGINE_GROUPS[-1:])[0]
-    if size == PER_CHANNEL or common % size == 0:
-        return size
-    misfits = [f"{name} ({columns})" for name, (_, columns) in shapes.items() if columns % size]
-    choices = fitting or [size for size in range(128, 7, -1) if common % size == 0][:2]
-    raise QuantkitError(
-        f"The group size {size} does not divide the input width of {some(misfits, 2)}. "
-        f"Use --group-size {' or '.join([*map(str, choices), '-1 (one group for each channel)'])}."
-    )
+def _damping(effort: str, columns_per_token: float) -> float:
+    """The fewer tokens there are for each column, the less of their Hessian holds for other text."""
+    return round(min(max(0.02 if effort == "fast" else 0.05, SCARCE_DAMPING * columns_per_token), 1.0), 3)

@@ -9,6 +9,7 @@ import torch
 
 from quantkit import __version__, kernels
 from quantkit.errors import QuantkitError, some
+from quantkit.grids import count_schemes
 from quantkit.hardware import pick_device, working_on
 from quantkit.loopers import calibrated, datafree
 from quantkit.loopers.files import hashing
@@ -78,7 +79,9 @@ def quantize(
 def _summary(plan: Plan) -> dict[str, Any]:
     """The part of the report that is known beforehand."""
     model, data = plan.model, plan.sample.describe() if plan.sample else None
-    recipe = plan.recipe.model_dump(exclude_none=True, exclude=None if data else set(DataOptions.model_fields))
+    recipe = plan.recipe.model_dump(
+        mode="json", exclude_none=True, exclude=None if data else set(DataOptions.model_fields)
+    )
     if data and "dataset" in recipe:
         recipe["dataset"] = data["dataset"]
     return {
@@ -87,6 +90,8 @@ def _summary(plan: Plan) -> dict[str, Any]:
         "layers": len(plan.trees),
         "linears": len(plan.shapes),
         "recipe": recipe,
+        "methods": sorted({treatment.method for treatment in plan.treatments.values()}),
+        "schemes": count_schemes(treatment.grid for treatment in plan.treatments.values()),
         "data": data,
         **plan.sizes,
         "unquantized": plan.unquantized,

@@ -3,61 +3,100 @@
 import difflib
 import re
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from quantkit.errors import QuantkitError, gist
 
 CONFIGS = Path(__file__).parent / "configs"
 PER_CHANNEL = -1
+SPAN = re.compile(r"(?P<first>-?\d+)(?P<range>\s*-\s*(?P<last>-?\d+)?)?")
 
 
-class DataOptions(BaseModel):
-    """Which tokens to run through the model."""
+def _group_holds_weights(size: int) -> int:
+    if size < 2 and size != PER_CHANNEL:
+        raise ValueError("Use a size such as 32, 64 or 128, or -1 for one group for each channel")
+    return size
 
+
+def _listed(value: Any) -> Any:
+    """A list, or text with commas, as a list of texts."""
+    parts = value if isinstance(value, list | tuple | range) else str(value).split(",")
+    return [str(part).strip() for part in parts]
+
+
+def _spans_of_layers(spans: list[str]) -> list[str]:
+    if not all(map(SPAN.fullmatch, spans)):
+        raise ValueError("Write layers as in 0, 4-7, 28- or -1")
+    return spans
+
+
+Method = Literal["gptq", "awq", "rtn"]
+Effort = Literal["fast", "balanced", "best"]
+Bits = Annotated[int, Field(ge=2, le=8)]
+GroupSize = Annotated[
+    int, BeforeValidator(lambda size: PER_CHANNEL if size == "channel" else size), AfterValidator(_group_holds_weights)
+]
+Texts = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class _Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    dataset: str | None = Field(None, min_length=1)
+
+class DataOptions(_Settings):
+    """Which tokens to run through the model."""
+
+    dataset: Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)] = Field(
+        None, min_length=1
+    )
     dataset_config: str | None = None
     split: str | None = None
     column: str | None = None
     samples: int | None = Field(None, ge=1, le=1 << 20)
     seq_len: int | None = Field(None, ge=2)
 
-    @field_validator("dataset", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
+
+class Rule(_Settings):
+    """Other settings for the Linears that `match` and `layers` pick."""
+
+    match: Texts = ["*"]
+    layers: Annotated[Texts, AfterValidator(_spans_of_layers)] | None = None
+    method: Method | None = None
+    bits: Bits | None = None
+    group_size: GroupSize | None = None
+    symmetric: bool | None = None
+    skip: bool | None = None
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """A rule that says how to quantize a Linear also undoes an earlier skip."""
+        given = self.model_dump(exclude={"match", "layers"}, exclude_none=True)
+        return {"skip": False} | given if given else {}
+
+    @model_validator(mode="after")
+    def _says_one_thing(self) -> "Rule":
+        if not self.changes or (self.skip and len(self.changes) > 1):
+            raise ValueError("A rule sets either skip, or some of method, bits, group_size and symmetric")
+        return self
 
 
 class Recipe(DataOptions):
-    method: Literal["gptq", "rtn"] = "gptq"
-    effort: Literal["fast"] = "fast"
+    """What is None here is settled by the plan, from the model and the data."""
+
+    method: Method = "gptq"
+    effort: Effort | None = None
     format: Literal["compressed-tensors"] = "compressed-tensors"
-    bits: int = Field(4, ge=2, le=8)
-    group_size: int | None = None
+    bits: Bits = 4
+    group_size: GroupSize | None = None
     symmetric: bool = True
     signed_scales: bool = True
-    damping: float = Field(0.02, ge=0, le=1)
+    damping: float | None = Field(None, ge=0, le=1)
+    rotate: bool | None = None
     seed: int = Field(0, ge=0)
-
-    @field_validator("group_size", mode="before")
-    @classmethod
-    def _channel_by_name(cls, value: Any) -> Any:
-        return PER_CHANNEL if value == "channel" else value
-
-    @field_validator("group_size")
-    @classmethod
-    def _group_holds_weights(cls, value: int) -> int:
-        if value < 2 and value != PER_CHANNEL:
-            raise ValueError("Use a size such as 32, 64 or 128, or -1 for one group for each channel")
-        return value
-
-    @property
-    def calibrated(self) -> bool:
-        return self.method != "rtn"
+    rules: list[Rule] | None = None
 
     @property
     def scheme(self) -> str:
@@ -72,13 +111,16 @@ def validate(kind: type[Options], settings: dict[str, Any]) -> Options:
         return kind.model_validate({key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
-    name = ".".join(map(str, problem["loc"]))
+    place, where, known = problem["loc"], "", list(kind.model_fields)
+    if place[0] == "rules" and len(place) > 1:
+        place, where, known = place[2:], f"Rule {int(place[1]) + 1}: ", list(Rule.model_fields)
+    name = str(place[0]) if place else "it"
     if problem["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(name.lower(), kind.model_fields, n=1)
-        hint = f"Did you mean '{near[0]}'?" if near else f"The settings are: {', '.join(kind.model_fields)}."
-        raise QuantkitError(f"There is no setting '{name}'. {hint}")
+        near = difflib.get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean '{near[0]}'?" if near else f"The settings are: {', '.join(known)}."
+        raise QuantkitError(f"{where}There is no setting '{name}'. {hint}")
     message = problem["msg"].removeprefix("Value error, ")
-    raise QuantkitError(f"{name} cannot be {problem['input']!r}. {message}.")
+    raise QuantkitError(f"{where}{name} cannot be {problem['input']!r}. {message}.")
 
 
 def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
@@ -87,15 +129,29 @@ def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
     return validate(Recipe, _expand_scheme(_read(source) if source else {}) | _expand_scheme(given))
 
 
+class _Loader(yaml.SafeLoader):
+    """Plain YAML would read `layers: 1:3` in base 60, and merge two rules whose dash is missing without a word."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.endswith(":int") and ":" in node.value:
+            return node.value
+        if isinstance(node, yaml.MappingNode):
+            keys = [key.value for key, _ in node.value]
+            for key in (key for key in ("match", "layers", "rules") if keys.count(key) > 1):
+                raise yaml.YAMLError(f"'{key}' is given twice from line {node.start_mark.line + 1} on.")
+        return super().construct_object(node, deep)
+
+
 def _read(source: str | Path) -> dict[str, Any]:
     named = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
     path = Path(source) if Path(source).is_file() else named.get(str(source))
     if path is None:
         raise QuantkitError(f"The recipe '{source}' is neither a file nor one of: {', '.join(named)}.")
     try:
-        settings = yaml.safe_load(path.read_bytes())
+        settings = yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
-        raise QuantkitError(f"{path} is not valid YAML: {gist(error)}") from None
+        hint = " Put quotes around a pattern that starts with *." if "alias" in str(error) else ""
+        raise QuantkitError(f"{path} is not valid YAML: {gist(error)}{hint}") from None
     if not isinstance(settings, dict):
         raise QuantkitError(f"{path} must hold settings such as 'bits: 4', one on each line.")
     return settings

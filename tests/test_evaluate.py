@@ -6,7 +6,7 @@ import quantkit
 
 
 def test_scores_match_whole_model_forwards_on_ragged_rows(llama, out, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantkit.evaluation.LOGITS", {"cpu": 1, "cuda": 1})  # several chunks for each row
+    monkeypatch.setattr("quantkit.model.activations.LOGITS", {"cpu": 1, "cuda": 1})  # several chunks for each row
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [49, 40, 2, 64])
     quantkit.quantize(llama, out, method="rtn")
     loss, kl, agreed = [], [], []

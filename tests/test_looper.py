@@ -14,7 +14,7 @@ def hessians(monkeypatch):
     """Each Hessian that reaches the solver, computed in float32."""
     seen, solve = [], layer.gptq
     monkeypatch.setattr("quantkit.plan.calibration_dtype", lambda _: torch.float32)
-    monkeypatch.setattr(layer, "gptq", lambda w, h, *rest: seen.append(h.cpu().clone()) or solve(w, h, *rest))
+    monkeypatch.setattr(layer, "gptq", lambda task, effort: seen.append(task.hessian.cpu().clone()) or solve(task, effort))
     return seen
 
 

@@ -160,7 +160,7 @@ def test_activations_that_overflow_are_named(own_llama, rows, out):
     [
         ({"bits": 9}, "bits cannot be 9"),
         ({"group_size": 0}, "group_size cannot be 0"),
-        ({"method": "awq"}, "'gptq' or 'rtn'"),
+        ({"method": "spqr"}, "'gptq', 'awq' or 'rtn'"),
         ({"groupsize": 32}, "Did you mean 'group_size'"),
         ({"scheme": "w8a16", "bits": 4}, "contradicts"),
         ({"scheme": "nvfp4"}, "no scheme"),

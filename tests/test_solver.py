@@ -5,12 +5,17 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from quantkit.grids import IntGrid
 from quantkit.kernels import twins
 from quantkit.model.tree import Absorber
+from quantkit.processors import Problem
+from quantkit.processors import gptq as solver
 from quantkit.processors.folding import fold, storable
-from quantkit.processors.gptq import gptq
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import Hessian, relative_error
 
 GRID = IntGrid(4, 32)
+
+
+def gptq(*problem, effort="fast"):
+    return solver.gptq(Problem(*problem), effort)
 
 
 @pytest.fixture

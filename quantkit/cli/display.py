@@ -41,9 +41,13 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
 
 
-def grid(settings: dict[str, Any]) -> str:
-    group = "per channel" if settings["group_size"] == -1 else f"groups of {settings['group_size']}"
-    return f"{settings['bits']} bits, {group}, {'symmetric' if settings['symmetric'] else 'asymmetric'}"
+def grids(schemes: list[dict[str, Any]]) -> str:
+    parts = []
+    for scheme in schemes:
+        group = "per channel" if scheme["group_size"] == -1 else f"groups of {scheme['group_size']}"
+        share = f" ({scheme['linears']} Linears)" if len(schemes) > 1 else ""
+        parts.append(f"{scheme['bits']} bits, {group}, {'symmetric' if scheme['symmetric'] else 'asymmetric'}{share}")
+    return "; ".join(parts)
 
 
 def data(sample: dict[str, Any]) -> str:

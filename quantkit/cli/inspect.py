@@ -21,7 +21,7 @@ def command(
     ]
     if quantized := result["quantization"]:
         real = f"{quantized['bits_per_weight']:.2f} bits for each quantized weight"
-        facts += [("Quantized", f"{quantized['format']}, {display.grid(quantized)}; {real}")]
+        facts += [("Quantized", f"{quantized['format']}, {display.grids(quantized['schemes'])}; {real}")]
         facts += [("Note", note) for note in quantized["notes"]]
     if result["unsupported"]:
         facts.append(("Note", result["unsupported"]))
@@ -33,7 +33,7 @@ def command(
             balance = f"balanced into {absorber['module']} ({absorber['kind']})" if absorber else "no absorber"
             branch = tree.add(f"Input {number}: {balance}")
             for name, (rows, columns) in group["linears"].items():
-                branch.add(f"{name}  {rows} x {columns}")
+                branch.add(f"{name}  {rows} x {columns}" + ", adds to the residual stream" * (name in kind["writers"]))
         for name, reason in kind["dense"].items():
             tree.add(f"{name} stays as it is: {reason}")
         display.results.print(tree, soft_wrap=False)

@@ -15,8 +15,10 @@ _RECIPE = "Recipe"
 def command(
     model: options.Model,
     output: Annotated[Path | None, Option("--output", "-o", help="Default: NAME-SCHEME-METHOD, here.")] = None,
-    method: Annotated[str | None, Option(help="gptq (default) or rtn.", rich_help_panel=_RECIPE)] = None,
-    effort: Annotated[str | None, Option(help="fast (default).", rich_help_panel=_RECIPE)] = None,
+    method: Annotated[str | None, Option(help="gptq (default), awq or rtn.", rich_help_panel=_RECIPE)] = None,
+    effort: Annotated[
+        str | None, Option(help="fast, balanced or best. Default: balanced; fast for awq.", rich_help_panel=_RECIPE)
+    ] = None,
     scheme: Annotated[str | None, Option(help="w2a16 to w8a16. Default: w4a16.", rich_help_panel=_RECIPE)] = None,
     bits: Annotated[int | None, Option(help="2 to 8. Default: 4.", rich_help_panel=_RECIPE)] = None,
     group_size: Annotated[
@@ -25,6 +27,12 @@ def command(
     ] = None,
     symmetric: Annotated[
         bool | None, Option("--symmetric/--asymmetric", help="Default: symmetric.", rich_help_panel=_RECIPE)
+    ] = None,
+    rotate: Annotated[
+        bool | None,
+        Option(
+            help="Fold in a Hadamard rotation. Default: only with best, if it costs no space.", rich_help_panel=_RECIPE
+        ),
     ] = None,
     format: Annotated[str | None, Option(help="compressed-tensors (default).", rich_help_panel=_RECIPE)] = None,
     recipe: Annotated[
@@ -70,9 +78,11 @@ def _sizes(report: dict[str, Any]) -> str:
 class _Display(display.Bar):
     def planned(self, summary: dict[str, Any]) -> None:
         recipe, self._layers = summary["recipe"], summary["layers"]
+        effort = f" at effort {recipe['effort']}" if summary["data"] else ""
+        method = f"{' and '.join(summary['methods'])}{effort}{', rotated' * recipe['rotate']}"
         facts = [
             ("Model", f"{summary['model']}: {summary['layers']} layers, {summary['linears']} Linears to quantize"),
-            ("Method", f"{recipe['method']}, {display.grid(recipe)}"),
+            ("Method", f"{method}, {display.grids(summary['schemes'])}"),
             ("Data", display.data(summary["data"]) if summary["data"] else "none needed"),
             ("Device", f"{summary['device']} ({summary['kernels']} kernels)"),
             ("Size", _sizes(summary)),
@@ -85,6 +95,8 @@ class _Display(display.Bar):
             display.say(f"Resuming: {summary['resumed_layers']} of {summary['layers']} layers are finished.")
 
     def layer_finished(self, index: int, modules: list[dict[str, Any]]) -> None:
+        if not modules:
+            return
         worst = max(modules, key=lambda module: module["error"])
         mean = sum(module["error"] for module in modules) / len(modules)
         line = f"Layer {index + 1:>{len(str(self._layers))}}/{self._layers}  mean error {mean:6.2%}"

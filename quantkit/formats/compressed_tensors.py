@@ -1,5 +1,6 @@
 """compressed-tensors `pack-quantized`: codes to named tensors and back, and the config that declares them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -44,36 +45,44 @@ def decode(bits: int, packed: Tensor, scales: Tensor, shape: Tensor, zeros: Tens
     return Quantized(unpack(packed, bits, columns), scales, None if zeros is None else unpack(zeros.T, bits, rows).T)
 
 
-def config(grid: IntGrid, ignore: Iterable[str]) -> dict[str, Any]:
-    """As few keys as will do: the engines pin older releases of the library, which refuse unknown ones."""
-    weights = {"num_bits": grid.bits, "type": "int", "symmetric": grid.symmetric, "dynamic": False}
-    weights |= {"strategy": "group", "group_size": grid.group_size} if grid.group_size else {"strategy": "channel"}
-    group = {"targets": ["Linear"], "format": FORMAT, "weights": weights, "input_activations": None}
+def config(targets: dict[IntGrid, list[str]], ignore: Iterable[str]) -> dict[str, Any]:
+    """As few keys as will do: the engines pin older releases of the library, which refuse unknown ones.
+
+    With several grids every module is named, because SGLang would let a catch-all override the names.
+    """
+    groups = {}
+    for number, (grid, names) in enumerate(targets.items()):
+        weights = {"num_bits": grid.bits, "type": "int", "symmetric": grid.symmetric, "dynamic": False}
+        weights |= {"strategy": "group", "group_size": grid.group_size} if grid.group_size else {"strategy": "channel"}
+        names = names if len(targets) > 1 else ["Linear"]
+        groups[f"group_{number}"] = {"targets": names, "format": FORMAT, "weights": weights, "input_activations": None}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": FORMAT,
-        "config_groups": {"group_0": group},
+        "config_groups": groups,
         "ignore": sorted(ignore),
     }
 
 
-def engine_warnings(grid: IntGrid) -> list[str]:
-    if grid.group_size not in (None, *ENGINE_GROUPS):
-        return [f"The GPU kernels of vLLM and SGLang take groups of 32, 64 or 128, not {grid.group_size}."]
-    if grid.bits not in ((4, 8) if grid.symmetric else (4,)):
-        return ["SGLang will not load this result: it takes 4 bits, or 8 bits if symmetric."]
-    return []
+def engine_warnings(grids: Iterable[IntGrid]) -> list[str]:
+    warnings = []
+    for grid in grids:
+        if grid.group_size not in (None, *ENGINE_GROUPS):
+            warnings.append(f"The GPU kernels of vLLM and SGLang take groups of 32, 64 or 128, not {grid.group_size}.")
+        elif grid.bits not in ((4, 8) if grid.symmetric else (4,)):
+            warnings.append("SGLang will not load this result: it takes 4 bits, or 8 bits if symmetric.")
+    return list(dict.fromkeys(warnings))
 
 
 def dense_view(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with each packed weight decoded, to float32, as it is read."""
     settings = dict(checkpoint.config)
-    if not (declared := settings.pop("quantization_config", None)):
+    if not settings.pop("quantization_config", None):
         return checkpoint
-    grid = declared_grid(checkpoint.name, declared)
     tensors = dict(checkpoint.tensors)
-    for module in [name.removesuffix(PACKED) for name in tensors if name.endswith(f".{PACKED}")]:
+    for name, grid in declared_grids(checkpoint).items():
+        module = f"{name}."
         if f"{module}weight_g_idx" in tensors:
             raise QuantkitError(f"{checkpoint.name} has shuffled groups (weight_g_idx), which quantkit cannot read.")
         if f"{module}{SHAPE}" not in tensors:
@@ -92,18 +101,33 @@ def _dense(bits: int, *tensors: Tensor) -> Tensor:
     return decode(bits, *tensors).dequantize()
 
 
-def declared_grid(name: str, declared: dict[str, Any]) -> IntGrid:
+def declared_grids(checkpoint: Checkpoint) -> dict[str, IntGrid]:
+    """The grid of each packed module."""
+    declared = checkpoint.config["quantization_config"]
     groups = list((declared.get("config_groups") or {}).values())
-    weights = (groups[0].get("weights") or {}) if len(groups) == 1 else {}
     if (
-        declared.get("format") != FORMAT
-        or weights.get("strategy") not in ("group", "channel")
-        or any(groups[0].get(key) for key in ("input_activations", "output_activations"))
+        not groups
+        or any((group.get("format") or declared.get("format")) != FORMAT for group in groups)
+        or any((group.get("weights") or {}).get("strategy") not in ("group", "channel") for group in groups)
+        or any(group.get(key) for group in groups for key in ("input_activations", "output_activations"))
         or any(declared.get(key) for key in ("kv_cache_scheme", "transform_config", "sparsity_config"))
     ):
         raise QuantkitError(
-            f"{name} is quantized in a way that quantkit cannot read yet ({declared.get('quant_method')}). "
-            f"It reads compressed-tensors {FORMAT} with one weight-only scheme."
+            f"{checkpoint.name} is quantized in a way that quantkit cannot read yet ({declared.get('quant_method')}). "
+            f"It reads compressed-tensors {FORMAT} with weight-only schemes."
         )
-    group_size = weights["group_size"] if weights["strategy"] == "group" else None
-    return IntGrid(weights["num_bits"], group_size, weights.get("symmetric", True))
+    targets: dict[str, IntGrid] = {}
+    for group in groups:
+        weights = group["weights"]
+        group_size = weights["group_size"] if weights["strategy"] == "group" else None
+        grid = IntGrid(weights["num_bits"], group_size, weights.get("symmetric", True))
+        targets |= dict.fromkeys(group["targets"] if len(groups) > 1 else ["Linear"], grid)
+    patterns = sorted(target for target in targets if target.startswith("re:"))
+    grids = {}
+    for module in (name.removesuffix(f".{PACKED}") for name in checkpoint.tensors if name.endswith(f".{PACKED}")):
+        # The library's order: the name itself, then patterns, then the class.
+        matches = [module, *(pattern for pattern in patterns if re.match(pattern[3:], module)), "Linear"]
+        if (target := next((match for match in matches if match in targets), None)) is None:
+            raise QuantkitError(f"The config of {checkpoint.name} gives no scheme for {module}.")
+        grids[module] = targets[target]
+    return grids

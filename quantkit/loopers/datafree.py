@@ -9,10 +9,10 @@ from quantkit.progress import Progress
 
 
 def run(plan: Plan, work: Work, progress: Progress) -> None:
-    for index, tensors in plan.model.read_layers(work.finished_layers()):
+    for index, tensors in plan.model.read_layers(range(work.finished_layers(), len(plan.trees))):
         progress.stage("Quantizing", index, len(plan.trees))
         layer = Layer(plan, index, tensors)
         for group in layer.tree.groups:
-            layer.solve(group, None)
+            layer.solve(group)
         modules = layer.report()
         work.commit_layer(index, layer.packed(), {}, partial(progress.layer_finished, index), modules)

@@ -10,6 +10,7 @@ import yaml
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed_tensors
 from quantkit.hardware import host_memory
+from quantkit.loopers import sensitivity
 from quantkit.loopers.files import sync, write_json
 from quantkit.loopers.work import Work, only_cleanup_left, work_folder
 from quantkit.model.checkpoint import CONFIG, INDEX, files_in, read_json
@@ -47,10 +48,12 @@ def check_space(output: Path, plan: Plan) -> None:
     source = plan.model.checkpoint
     needed = plan.sizes["output_bytes"] + sum((source.folder / path).stat().st_size for path in source.other_files()[0])
     if plan.sample:
-        scales = sum(rows * plan.grid.groups(columns) for rows, columns in plan.shapes.values())
-        hidden = plan.sample.tokens * plan.model.width * plan.model.dtype.itemsize
+        needed += sum(layout[compressed_tensors.SCALE].nbytes for layout in plan.layouts)
+        state = plan.sample.tokens * plan.model.width * plan.model.dtype.itemsize
+        hidden = state * (1 + plan.corrects_drift)
+        measured, kept = sensitivity.disk_needs(plan) if plan.measures_sensitivity else (0, 0)
         # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
-        needed += scales * plan.grid.dtype.itemsize + hidden * (3 if hidden > host_memory() // 2 else 2)
+        needed += measured + max(hidden * (3 if hidden > host_memory() // 2 else 2), kept * state - host_memory() // 2)
     folder = work_folder(output)
     needed -= sum((folder / path).stat().st_size for path in files_in(folder))
     if (free := shutil.disk_usage(_existing_parent(output)).free) < needed:
@@ -82,7 +85,7 @@ def publish(output: Path, plan: Plan, work: Work, report: dict[str, Any]) -> dic
             if str(path) not in ours and not path.match("model*.safetensors"):
                 _copy(output / path, result / path)
     write_json(result / REPORT, report)
-    declared = compressed_tensors.config(plan.grid, plan.unquantized)
+    declared = compressed_tensors.config(plan.targets, plan.unquantized)
     write_json(result / CONFIG, source.config | {"quantization_config": declared})
     sync(result)
     if replacing:

@@ -5,6 +5,7 @@ model/              the result so far; it has no config.json, so nothing takes i
 step-N.json         says that shard N is finished: its report and the hashes of its files
 step-N.safetensors  what a resumed run needs to run layer N again
 hidden-N/           a snapshot of the input to layer N
+sensitivity-N.*     what the backward pass measured of layer N, and its hash
 """
 
 import json
@@ -12,6 +13,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -93,22 +95,27 @@ class Work:
         return next((step for step in range(len(self._plan.trees)) if step not in self.records), len(self._plan.trees))
 
     def layer_tensors(self, index: int) -> dict[str, Entry]:
-        return list_shard(self.shard(index)) | list_shard(self.folder / f"step-{index}.safetensors")
+        files = self.records[index]["files"]
+        return {name: entry for file in files for name, entry in list_shard(self.folder / file).items()}
 
     def commit_layer(
         self, index: int, shard: dict[str, Tensor], state: dict[str, Tensor], done: Callable[[Any], None], modules: Any
     ) -> None:
-        """Write a layer in the background, then call `done(modules)`. Only one layer waits in memory."""
-        shard, state = _to_host(shard), _to_host(state)
-        if self._plan.model.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        self.flush()
+        """Write a layer in the background, then call `done(modules)`."""
 
-        def write() -> None:
+        def write(shard: dict[str, Tensor], state: dict[str, Tensor]) -> None:
             self._commit(index, shard, state, modules)
             done(modules)
 
-        self._writing.append(self.writers.submit(write))
+        self._write_behind(write, shard, state)
+
+    def _write_behind(self, write: Callable[..., None], *tensors: dict[str, Tensor]) -> None:
+        """Call `write` on another thread, with copies on the host. Only one such call waits in memory."""
+        copies = [*map(_to_host, tensors)]
+        if self._plan.model.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        self.flush()
+        self._writing.append(self.writers.submit(write, *copies))
 
     def carry_over(self) -> None:
         """Start copying the tensors outside the layers."""
@@ -147,27 +154,42 @@ class Work:
         if self._carrying and (everything or self._carrying.done()):
             self._carrying.result()
 
-    def save_snapshot(self, hidden: Activations, batches: int, layer: int) -> None:
+    def save_snapshot(self, streams: list[Activations], batches: int, layer: int) -> None:
         """Not synced: its hashes show a damaged one, and then the finished layers are run again."""
         self.flush()
         older = list(self.folder.glob("hidden-*"))
-        folder = self.folder / f"hidden-{layer}"
-        paths = [write_hidden(folder, batch, hidden[batch]) for batch in range(batches)]
+        folder, states = self.folder / f"hidden-{layer}", enumerate(product(streams, range(batches)))
+        paths = [write_hidden(folder, place, hidden[batch]) for place, (hidden, batch) in states]
         record = {"batch_tokens": self.batch_tokens, "files": {path.name: digest(path) for path in paths}}
         write_json(folder / "snapshot.json", record)
         for stale in set(older) - {folder}:
             shutil.rmtree(stale)
 
-    def load_snapshot(self, hidden: Activations, finished: int) -> int:
-        """Fill `hidden` from the latest usable snapshot, and give the layer that it is the input to."""
+    def load_snapshot(self, streams: list[Activations], batches: int, finished: int) -> int:
+        """Fill `streams` from the latest usable snapshot, and give the layer that it is the input to."""
         for layer in range(finished, 0, -1):
             folder = self.folder / f"hidden-{layer}"
             record = _read(folder / "snapshot.json")
             if record.get("batch_tokens") == self.batch_tokens and _intact(folder, record):
-                for batch in range(len(record["files"])):
-                    hidden[batch] = read_hidden(folder, batch, self._plan.model.device)
+                for place, (hidden, batch) in enumerate(product(streams, range(batches))):
+                    hidden[batch] = read_hidden(folder, place, self._plan.model.device)
                 return layer
         return 0
+
+    def save_sensitivity(self, index: int, tensors: dict[str, Tensor]) -> None:
+        """In the background, and like a snapshot not synced."""
+
+        def write(tensors: dict[str, Tensor]) -> None:
+            write_tensors(path := self.folder / f"sensitivity-{index}.safetensors", tensors)
+            write_json(path.with_suffix(".json"), {"files": {path.name: digest(path)}})
+
+        self._write_behind(write, tensors)
+
+    def has_sensitivity(self, index: int) -> bool:
+        return _intact(self.folder, _read(self.folder / f"sensitivity-{index}.json"))
+
+    def sensitivity(self, index: int) -> dict[str, Entry]:
+        return list_shard(self.folder / f"sensitivity-{index}.safetensors")
 
     def _clear(self) -> None:
         for path in self.folder.iterdir():

@@ -1,6 +1,9 @@
 """The hidden states between two layers, in batches, kept wherever they fit."""
 
+import copy
+import shutil
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,15 @@ from quantkit.model import compat
 from quantkit.model.shards import list_shard, write_tensors
 from quantkit.model.stream import StreamedModel
 
+LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}  # held at a time
+
 
 @dataclass(frozen=True)
 class Batch:
     ids: Tensor  # [rows, length], padded on the right
     lengths: Tensor
     real: Tensor | None  # where the tokens are in the flattened batch; None without padding
+    span: slice  # which of all the tokens these are; their order does not depend on the split into batches
 
     def tokens(self, x: Tensor) -> Tensor:
         """`x` as one row for each token, without the padding."""
@@ -39,12 +45,20 @@ def make_batches(rows: list[Tensor], most_tokens: int, device: torch.device, pad
             filled = 0
         groups[-1].append(row)
         filled += len(row)
-    batches = []
+    batches: list[Batch] = []
     for group in groups:
+        start = batches[-1].span.stop if batches else 0
         ids, lengths = pad_sequence(group, batch_first=True), torch.tensor([len(row) for row in group])
         real = (torch.arange(ids.shape[1]) < lengths[:, None]).flatten()
-        batches.append(Batch(ids.to(device), lengths, None if real.all() else real.nonzero()[:, 0].to(device)))
+        places = None if real.all() else real.nonzero()[:, 0].to(device)
+        batches.append(Batch(ids.to(device), lengths, places, slice(start, start + int(lengths.sum()))))
     return batches
+
+
+def logit_slices(model: StreamedModel, length: int) -> list[slice]:
+    """A row in pieces whose logits are small enough to hold."""
+    step = max(16, LOGITS[model.device.type] // model.vocabulary)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def bytes_per_token(model: StreamedModel, length: int) -> int:
@@ -59,10 +73,23 @@ class Activations:
     """One tensor for each batch: on the device while they fit in `room` bytes, then on the host, then on disk."""
 
     def __init__(self, model: StreamedModel, room: int, scratch: Path) -> None:
-        self._device, self._scratch = model.device, scratch
+        self._device, self._scratch, self._siblings = model.device, scratch, count()
         self._room = {"device": room, "host": 0 if model.device.type == "cpu" else host_memory() // 2}
         self._places: dict[int, str] = {}
         self._tensors: dict[int, Tensor] = {}
+
+    def sibling(self) -> "Activations":
+        """An empty store that draws on the same room."""
+        other = copy.copy(self)
+        other._scratch = self._scratch.with_name(f"{self._scratch.name}-{next(self._siblings)}")
+        other._places, other._tensors = {}, {}
+        return other
+
+    def clear(self) -> None:
+        for batch, tensor in self._tensors.items():
+            self._room[self._places[batch]] += tensor.nbytes
+        self._places, self._tensors = {}, {}
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def __getitem__(self, batch: int) -> Any:
         """None before the first layer. Always a copy or a fresh read, since some layers change their input."""
@@ -84,12 +111,13 @@ class Activations:
 
 
 def advance(
-    model: StreamedModel, index: int, tensors: dict[str, Tensor], batches: list[Batch], hidden: Activations
-) -> None:
-    """Pass every batch through layer `index`, with these weights."""
+    model: StreamedModel, index: int, tensors: dict[str, Tensor], batches: list[Batch], hidden: Activations,
+    into: Activations | None = None,
+) -> None:  # fmt: skip
+    """Pass every batch through layer `index`, with these weights. Outputs replace the inputs, or go `into` a store."""
     with model.holding(index, tensors):
         for number, batch in enumerate(batches):
-            hidden[number] = model.run_layer(index, batch.ids, hidden[number])
+            (into or hidden)[number] = model.run_layer(index, batch.ids, hidden[number])
 
 
 def write_hidden(folder: Path, batch: int, hidden: Tensor) -> Path:

@@ -20,9 +20,13 @@ from quantkit.recipe import CONFIGS
 MOST_DENSE = 0.25  # the share of a layer's matrices that may stay unquantized
 
 
+def known_exceptions(model: StreamedModel) -> dict[str, Any]:
+    return yaml.safe_load((CONFIGS / "models.yaml").read_bytes()).get(model.config.model_type, {})
+
+
 def probe(model: StreamedModel) -> list[LayerTree]:
     """One tree for each layer. A layer built like an earlier one takes its tree, if the absorbers hold there too."""
-    exceptions = yaml.safe_load((CONFIGS / "models.yaml").read_bytes()).get(model.config.model_type, {})
+    exceptions = known_exceptions(model)
     if reason := exceptions.get("refuse"):
         raise model.unsupported(reason)
     known: dict[str, LayerTree] = {}
@@ -49,9 +53,13 @@ def _run(layer: nn.Module, call: Call) -> Tensor:
 
 def _probe_layer(model: StreamedModel, layer: nn.Module, call: Call, keep_dense: dict[str, str]) -> LayerTree:
     seen: list[tuple[str, Tensor | None]] = []  # each call of a module with a weight, and a plain Linear's input
+    outputs: dict[str, Tensor] = {}
 
     def record(name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        seen.append((name, args[0] if _is_plain_linear(module, args, output) else None))
+        plain = _is_plain_linear(module, args, output)
+        seen.append((name, args[0] if plain else None))
+        if plain:
+            outputs[name] = output.clone()
 
     with ExitStack() as hooks:
         for name, module in layer.named_modules():
@@ -81,7 +89,26 @@ def _probe_layer(model: StreamedModel, layer: nn.Module, call: Call, keep_dense:
         guesses = (guess for name in earlier for guess in _guesses(model, layer, name, group.columns, quantized))
         trials = (replace(group, absorber=guess) for guess in guesses)
         groups.append(next((trial for trial in trials if _holds([trial], layer, call, expected)), group))
-    return LayerTree(tuple(groups), {name: reasons.get(name, "not used as a plain Linear") for name in left})
+    dense = {name: reasons.get(name, "not used as a plain Linear") for name in left}
+    once = {name: output for name, output in outputs.items() if order.count(name) == 1}
+    return LayerTree(tuple(groups), dense, _writers(once, call, expected))
+
+
+def _writers(outputs: dict[str, Tensor], call: Call, result: Tensor) -> dict[str, float]:
+    """Explain what the layer added to its input as a weighted sum of its Linears' outputs. Empty if none does."""
+    stream = call.args[0] if call.args else call.kwargs.get("hidden_states")
+    outputs = {name: output for name, output in outputs.items() if output.numel() == result.numel()}
+    if not outputs or not isinstance(stream, Tensor) or stream.shape != result.shape:
+        return {}
+    terms = torch.stack([output.flatten() for output in outputs.values()], 1).cpu().double()
+    added = (result.cpu().double() - stream.cpu().double()).flatten()
+    gains = terms.pinverse() @ added
+    shares = gains.abs() * terms.norm(dim=0) / added.norm()
+    if not (added - terms @ gains).norm() < 0.05 * added.norm():
+        return {}
+    return {
+        name: float(f"{gain:.2g}") for name, gain, share in zip(outputs, gains, shares, strict=True) if share > 0.02
+    }
 
 
 def _is_plain_linear(module: nn.Module, args: tuple[Any, ...], output: Any) -> bool:

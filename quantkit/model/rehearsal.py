@@ -70,8 +70,12 @@ def _stand_ins(model: StreamedModel) -> Iterator[dict[str, Tensor]]:
         yield tensors
 
 
+def trial_ids(model: StreamedModel) -> Tensor:
+    return torch.randint(model.vocabulary, (2, TOKENS), generator=torch.Generator().manual_seed(0))
+
+
 def _check(model: StreamedModel) -> list[Call]:
-    ids = torch.randint(model.vocabulary, (2, TOKENS), generator=torch.Generator().manual_seed(0))
+    ids = trial_ids(model)
     other = ids.clone()
     other[:, -1] = (ids[:, -1] + 1) % model.vocabulary
     calls, expected = _plain_forward(model, ids)
@@ -87,7 +91,7 @@ def _check(model: StreamedModel) -> list[Call]:
             model.run_layer(index, other.flip(1), None if before is None else before.flip(1))
     if hidden.shape[:-1] != ids.shape:
         raise model.unsupported("its layers do not pass on one vector for each token")
-    if not torch.equal(_head_input(model, lambda: model.logits(ids, hidden)), expected):
+    if not torch.equal(head_input(model, lambda: model.logits(ids, hidden)), expected):
         raise model.unsupported("its layers pass on more than their hidden state")
     return calls
 
@@ -103,14 +107,14 @@ def _plain_forward(model: StreamedModel, ids: Tensor) -> tuple[list[Call], Tenso
         model.extras[index] = None if isinstance(output, Tensor) else (None,) * (len(output) - 1)
         return output
 
-    result = _head_input(model, lambda: model.forward(ids, watch))
+    result = head_input(model, lambda: model.forward(ids, watch))
     if len(calls) != len(model.layers):
         raise model.unsupported("text does not pass through all of its layers")
     return calls, result
 
 
-def _head_input(model: StreamedModel, forward: Callable[[], Any]) -> Tensor:
-    """Run a forward up to the head, whose weights calibration never loads."""
+def head_input(model: StreamedModel, forward: Callable[[], Any]) -> Tensor:
+    """Run a forward up to the head, whose weights need not be loaded."""
 
     def leave(_: Any, args: tuple[Tensor, ...]) -> None:
         raise _AtHead(args[0])

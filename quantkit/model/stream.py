@@ -5,7 +5,7 @@ state, and layer i leaves with its result. So every layer gets the masks and pos
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -38,6 +38,8 @@ class StreamedModel:
         self.stored, self._converted = compat.match_names(self.module, checkpoint.tensors)
         self.borrowed = self._tied_keys()
         self.stored |= self.borrowed
+        head = getattr(self.module.get_output_embeddings(), "weight", None)
+        self.tied = head is self.module.get_input_embeddings().weight
         self.layer_names: list[list[str]] = [list(layer.state_dict()) for layer in self.layers]
         # What each layer returns after its hidden state, or None for a bare tensor. A rehearsal fills it in.
         self.extras: list[tuple[None, ...] | None] = [None] * len(self.layers)
@@ -98,7 +100,7 @@ class StreamedModel:
         names = (name for name in self.layer_names[index] if self.path(index, name) in self.stored)
         return {name: self.checkpoint.tensors[self.key(index, name)] for name in names}
 
-    def read_layers(self, start: int = 0) -> Iterator[tuple[int, dict[str, Tensor]]]:
+    def read_layers(self, indices: range) -> Iterator[tuple[int, dict[str, Tensor]]]:
         """Each layer's tensors, on the device. The next layer is read while the caller works on this one."""
         side = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         main = torch.cuda.current_stream(self.device) if side else None
@@ -117,9 +119,9 @@ class StreamedModel:
 
         with ThreadPoolExecutor(1) as reader:
             ahead = None
-            for index in range(start, len(self.layers)):
+            for index in indices:
                 tensors = (ahead or reader.submit(read, index)).result()
-                ahead = reader.submit(read, index + 1) if index + 1 < len(self.layers) else None
+                ahead = reader.submit(read, index + indices.step) if index != indices[-1] else None
                 yield index, tensors
 
     def _outer_names(self, head: bool) -> list[str]:
@@ -154,8 +156,22 @@ class StreamedModel:
         for owner in self.module.modules():
             for leaf, buffer in list(owner.named_buffers(recurse=False)):
                 setattr(owner, leaf, buffer.to(self.device))
+        self._load(self._outer_names(head))
+
+    @contextmanager
+    def with_head(self) -> Iterator[None]:
+        """The head is as large as several layers, so it is let go afterwards."""
+        names = set(self._outer_names(head=True)) - set(self._outer_names(head=False))
+        try:
+            self._load(names)
+            yield
+        finally:
+            for name in names:
+                self._set(name, self.empty[name])
+
+    def _load(self, names: Iterable[str]) -> None:
         loaded: dict[str, Tensor] = {}
-        for name in self._outer_names(head):
+        for name in names:
             if (key := self.stored.get(name)) is None:
                 continue
             if key not in loaded:
@@ -173,9 +189,13 @@ class StreamedModel:
         value = nn.Parameter(tensor, requires_grad=False) if name in self.parameters else tensor
         setattr(self.module.get_submodule(owner), leaf, value)
 
+    def cast(self, index: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A layer's tensors in the types that it runs in."""
+        return {name: self._cast(self.path(index, name), tensor) for name, tensor in tensors.items()}
+
     def put(self, index: int, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            self._set(self.path(index, name), self._cast(self.path(index, name), tensor))
+        for name, tensor in self.cast(index, tensors).items():
+            self._set(self.path(index, name), tensor)
 
     @contextmanager
     def holding(self, index: int, tensors: dict[str, Tensor]) -> Iterator[nn.Module]:

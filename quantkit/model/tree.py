@@ -45,11 +45,21 @@ class InputGroup:
     linears: dict[str, int]  # name within the layer: rows
     absorber: Absorber | None = None
 
+    @property
+    def first(self) -> str:
+        """The Linear that the forward reaches first, which also names the group."""
+        return next(iter(self.linears))
+
+    @property
+    def rows(self) -> int:
+        return sum(self.linears.values())
+
 
 @dataclass(frozen=True)
 class LayerTree:
     groups: tuple[InputGroup, ...]  # in the order that the forward reaches them
     dense: dict[str, str]  # matrices left as they are: why
+    writers: dict[str, float]  # Linears whose outputs the layer adds to its input, the residual stream: by what gain
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:

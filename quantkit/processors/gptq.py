@@ -4,95 +4,58 @@ With `H = R R'` and R upper triangular, the output error is `|(W - Q) R|^2`. Col
 `q_k = round(w_k + sum over j < k of (w_j - q_j) R_jk / R_kk)`.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from quantkit import kernels
-from quantkit.grids import IntGrid
-from quantkit.hardware import tensor_cores
-from quantkit.processors import Solution
+from quantkit.grids import IntGrid, Quantized
+from quantkit.processors import Problem, Solution
+from quantkit.processors.balance import balance_channels, balance_groups
+from quantkit.processors.feedback import factorize, sweep_columns
 from quantkit.processors.rtn import rtn, search_scales
+from quantkit.processors.two_sided import group_order, round_two_sided
 
-BLOCK = 256  # columns for each kernel launch
 RETRY_DAMPING = (0.01, 0.1, 1.0)
-BALANCE_POWER = 0.2
-MOST_BALANCE = 16.0
+# Above `fast`, the diagonal also grows by this share of itself, so that less rests on correlations that only the
+# calibration text has.
+SHRINKAGE = 0.1
 
 
-def gptq(
-    weight: Tensor, hessian: Tensor, grid: IntGrid, damping: float, storable: Callable[[Tensor], Tensor] | None = None
-) -> Solution:
-    """Quantize `weight [N, K]` for inputs with `hessian = X'X`.
-
-    `storable` is given where the input has an absorber. It maps the wanted channel factors to ones it can hold.
-    """
-    energy = hessian.diagonal()
-    order = energy.argsort(descending=True, stable=True)
+def gptq(problem: Problem, effort: str | None) -> Solution:
+    hessian, grid, damping, outputs = problem.hessian, problem.grid, problem.damping, problem.outputs
+    energy, groups = hessian.diagonal(), grid.groups(len(hessian))
+    order = group_order(energy, groups) if effort == "best" else energy.argsort(descending=True, stable=True)
     for used in [damping, *(more for more in RETRY_DAMPING if more > damping)]:
-        if (root := factorize(hessian, order, used)) is not None:
+        ridge = used * energy.mean() + (0.0 if effort == "fast" else SHRINKAGE) * energy
+        if (root := factorize(hessian, order, ridge)) is not None:
             break
     else:
-        return Solution("rtn", rtn(weight, grid), fallback="rounded to nearest: the Hessian has no factorization")
+        reason = "rounded to nearest: the Hessian has no factorization"
+        return Solution("rtn", rtn(problem.weight, grid), fallback=reason)
 
-    weight = weight.to(torch.float32, copy=True)
-    pivots = torch.empty_like(energy).scatter_(0, order, root.diagonal()).square_()
-    importance = energy + used * energy.mean()
-    balance = None
-    if storable is not None:
-        balance = storable(balance_channels(weight, pivots))
+    weight = problem.weight.to(torch.float32, copy=True)
+    importance, balance = energy + ridge, None
+    if problem.storable is not None:
+        pivots = torch.empty_like(energy).scatter_(0, order, root.diagonal()).square_()
+        if effort == "fast":
+            wanted = balance_channels(weight, pivots)
+        else:
+            costs = outputs.diagonal() if outputs is not None and outputs.ndim == 2 else outputs
+            wanted = balance_groups(weight, pivots, groups, costs)
+        balance = problem.storable(wanted)
         weight *= balance
         root /= balance[order]
         importance /= balance.square()
-    scales, zeros = search_scales(weight, importance / importance.mean(), grid)
-    feedback = root.div_(root.diagonal().clone()[:, None])
-    columns = weight.T.contiguous()
-    del weight
-    columns = columns[order]
-    codes = sweep_columns(columns, feedback, order // (len(order) // scales.shape[1]), scales, zeros, grid)
-    quantized = grid.store(codes[order.argsort()].T.contiguous(), scales, zeros)
+    if effort == "best":
+        quantized = round_two_sided(weight, root, order, outputs, grid)
+    else:
+        quantized = _round(weight, root, order, importance, grid)
     return Solution("gptq", quantized, balance, None if used == damping else f"damping raised to {used}")
 
 
-def factorize(hessian: Tensor, order: Tensor, damping: float) -> Tensor | None:
-    """R transposed, for the damped Hessian with its columns in `order`; None if it is not positive definite."""
-    back = order.flip(0)
-    damped = hessian[back[:, None], back]
-    damped.diagonal().add_(damping * hessian.diagonal().mean())
-    lower, failed = torch.linalg.cholesky_ex(damped)
-    del damped
-    # A pivot that is only rounding noise would amplify the errors without bound.
-    if failed.bool() | ~(lower.diagonal().square() > 1e-6 * hessian.diagonal()[back]).all():
-        return None
-    return lower.T.flip(0, 1).contiguous()
-
-
-def balance_channels(weight: Tensor, pivots: Tensor) -> Tensor:
-    """Factors `[K]` that give finer steps to the columns whose errors cost most.
-
-    The error is about `sum(pivots / f^2) * sum(size * f^2)`, which is least at `f = (pivots / size) ** (1/4)`.
-    A slightly smaller power measures better.
-    """
-    rows = torch.linalg.vector_norm(weight, dim=1).clamp_(min=1e-15)
-    size = rows.pow(-2) @ weight.square()
-    logs = (pivots.log() - (size + 1e-3 * size.mean() + 1e-30).log()) * BALANCE_POWER
-    return (logs - logs.mean()).exp_().clamp_(1 / MOST_BALANCE, MOST_BALANCE)
-
-
-def sweep_columns(
-    columns: Tensor, feedback: Tensor, group: Tensor, scales: Tensor, zeros: Tensor | None, grid: IntGrid
-) -> Tensor:
-    """Codes `[K, N]` for `columns [K, N]`, which turn into their errors block by block."""
-    sweep = kernels.on(columns.device).sweep
-    scales, zeros = scales.T.contiguous(), None if zeros is None else zeros.T.contiguous()
-    codes = torch.empty_like(columns, dtype=torch.int8)
-    with tensor_cores():
-        for start in range(0, len(columns), BLOCK):
-            block = slice(start, start + BLOCK)
-            carry = feedback[block, :start] @ columns[:start]
-            sweep(
-                columns[block], carry, feedback[block, block], group[block], scales, zeros, codes[block],
-                grid.low, grid.high,
-            )  # fmt: skip
-    return codes
+def _round(weight: Tensor, root: Tensor, order: Tensor, importance: Tensor, grid: IntGrid) -> Quantized:
+    """With scales fixed beforehand, which leaves the order of the columns free. Uses up `weight` and `root`."""
+    scales, zeros = search_scales(weight, importance / importance.mean(), grid)
+    feedback = root.div_(root.diagonal().clone()[:, None])
+    columns = torch.index_select(weight.T.contiguous(), 0, order, out=weight.view(weight.T.shape))
+    codes = sweep_columns(columns, feedback, order // (len(order) // scales.shape[1]), scales, zeros, grid)
+    return grid.store(codes[order.argsort()].T.contiguous(), scales, zeros)

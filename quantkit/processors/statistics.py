@@ -21,12 +21,12 @@ class Hessian:
         return hessian.add_(hessian.tril(-1).T)
 
 
-def relative_error(weight: Tensor, approximation: Tensor, hessian: Tensor | None = None) -> Tensor:
-    """`|X (W - Q)'| / |X W'|` as a scalar tensor, or `|W - Q| / |W|` without a Hessian."""
-
-    def energy(matrix: Tensor) -> Tensor:
+def energy(matrix: Tensor, hessian: Tensor | None) -> Tensor:
+    """`|X M'|^2` as a scalar tensor, or `|M|^2` without a Hessian."""
+    with tensor_cores():
         return torch.dot((matrix if hessian is None else matrix @ hessian).flatten(), matrix.flatten())
 
+
+def relative_error(weight: Tensor, approximation: Tensor, hessian: Tensor | None = None) -> Tensor:
     weight = weight.float()
-    with tensor_cores():
-        return (energy(weight - approximation).clamp(min=0) / energy(weight).clamp(min=1e-30)).sqrt()
+    return (energy(weight - approximation, hessian).clamp(min=0) / energy(weight, hessian).clamp(min=1e-30)).sqrt()

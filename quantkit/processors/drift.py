@@ -1,0 +1,44 @@
+"""Drift correction: moving a weight so that it undoes errors which the quantized Linears before it have made.
+
+With D the amount by which the outputs miss the original model's, the least-squares move is `D'X H^-1`. Part of that
+fits only the calibration tokens. So it is fitted on each half of them and scored on the other.
+"""
+
+import torch
+from torch import Tensor
+
+from quantkit.hardware import tensor_cores
+
+RIDGE = 0.2  # shares of the Hessian's diagonal, and of its median, that are added to it
+# Later Linears get their turn at the same errors, so less than the best move for this one is best for the model.
+MOST_STRENGTH = 0.75
+
+
+class Drift:
+    """The running sums `X'M` over two halves of the tokens.
+
+    M is what the inputs miss or, with `of_outputs`, what the outputs do.
+    """
+
+    def __init__(self, weight: Tensor, of_outputs: bool) -> None:
+        self._of_outputs, (rows, columns) = of_outputs, weight.shape
+        self._sums = weight.new_zeros(2, columns, rows if of_outputs else columns, dtype=torch.float32)
+
+    def add(self, half: int, x: Tensor, miss: Tensor) -> None:
+        self._sums[half] += x.T @ miss
+
+    def correct(self, weight: Tensor, hessian: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight to aim at, in float32, and the strength that it was moved with."""
+        weight, damped = weight.float(), hessian.clone()
+        damped.diagonal().add_(RIDGE * (hessian.diagonal() + hessian.diagonal().median())).clamp_(min=1e-30)
+        lower, failed = torch.linalg.cholesky_ex(damped)
+        del damped
+        with tensor_cores():
+            first, second = (torch.linalg.solve_triangular(lower, sums, upper=False) for sums in self._sums)
+            move = torch.linalg.solve_triangular(lower.T, first + second, upper=True)
+            if not self._of_outputs:
+                first, second, move = (part @ weight.T for part in (first, second, move))
+        # In these whitened terms, the product of the halves is what one half's move gains on the other's tokens.
+        strength = 4 * (first * second).sum() / first.add_(second).square_().sum()
+        strength = torch.where(failed.bool(), 0.0, strength.nan_to_num(0.0).clamp(0, 1) * MOST_STRENGTH)
+        return weight.addcmul(move.nan_to_num_(0.0, 0.0, 0.0).T, strength), strength

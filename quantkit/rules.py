@@ -1,0 +1,136 @@
+"""From a recipe and its rules to each Linear's method and grid, checked against what engines fuse."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from math import gcd
+from typing import Any
+
+import torch
+
+from quantkit.errors import QuantkitError, some
+from quantkit.formats.compressed_tensors import ENGINE_GROUPS
+from quantkit.grids import IntGrid
+from quantkit.model.stream import StreamedModel
+from quantkit.model.tree import InputGroup, LayerTree
+from quantkit.processors import Treatment
+from quantkit.recipe import PER_CHANNEL, SPAN, Recipe, Rule
+
+SKIPPED = "skipped by a rule"
+
+
+def assign(
+    recipe: Recipe, model: StreamedModel, trees: list[LayerTree], dtype: torch.dtype
+) -> tuple[dict[str, Treatment], int]:
+    """The treatment of each Linear that is not skipped, by its name on disk, and the recipe's own group size."""
+    places = {model.linear_key(index, name): (index, name) for index, tree in enumerate(trees) for name in tree.shapes}
+    base = recipe.model_dump(include={"method", "bits", "symmetric"}) | {"skip": False}
+    settings: dict[str, dict[str, Any]] = {key: dict(base) for key in places}
+    for number, rule in enumerate(recipe.rules or (), 1):
+        try:
+            for key in _picked(rule, places, len(trees)):
+                settings[key] |= rule.changes
+        except QuantkitError as error:
+            raise QuantkitError(f"Rule {number}: {error}") from None
+    widths = {key: trees[index].shapes[name][1] for key, (index, name) in places.items() if not settings[key]["skip"]}
+    if not widths:
+        raise QuantkitError("The rules skip every Linear, so there is nothing to quantize.")
+
+    by_size: dict[int | None, dict[str, int]] = defaultdict(dict)
+    for key, width in widths.items():
+        by_size[settings[key].get("group_size")][key] = width
+    default = _group_size(recipe.group_size, by_size.pop(None, {}), "--group-size")
+    for size, members in by_size.items():
+        _group_size(size, members, "group_size")
+    treatments = {}
+    for key in widths:
+        method, bits, symmetric = (settings[key][name] for name in ("method", "bits", "symmetric"))
+        size = settings[key].get("group_size", default)
+        grid = IntGrid(bits, None if size == PER_CHANNEL else size, symmetric, recipe.signed_scales, dtype)
+        treatments[key] = Treatment(method, grid)
+    for index, tree in enumerate(trees):
+        for names in _fused(tree):
+            _check_fused([model.linear_key(index, name) for name in names], treatments)
+    return treatments, default
+
+
+def _picked(rule: Rule, places: dict[str, tuple[int, str]], count: int) -> Iterator[str]:
+    """Every pattern must match something: a misspelt one would change nothing and go unnoticed."""
+    layers = {index for span in rule.layers or ["0-"] for index in _layers(span, count)}
+    within = {key: name for key, (index, name) in places.items() if index in layers}
+    for pattern in rule.match:
+        found = [key for key, name in within.items() if _matches(pattern, key) or _matches(pattern, name)]
+        if not found:
+            names = list(dict.fromkeys(within.values()))
+            near = difflib.get_close_matches(pattern, names + [name.rpartition(".")[2] for name in names], n=1)
+            hint = f"Did you mean '{near[0]}'?" if near else f"They are: {some(names, 8)}."
+            raise QuantkitError(f"'{pattern}' matches no Linear in the layers to quantize. {hint}")
+        yield from found
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """By whole parts of the dotted name: `mlp` picks `mlp.gate_proj`, and `gate` does not."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _layers(span: str, count: int) -> range:
+    parts: Any = SPAN.fullmatch(span)
+    ends = int(parts["first"]), int(parts["last"] or -1 if parts["range"] else parts["first"])
+    first, last = (end + count if end < 0 else end for end in ends)
+    if not 0 <= first <= last < count:
+        raise QuantkitError(f"layers {span} is not a range within the model's layers, 0-{count - 1}.")
+    return range(first, last + 1)
+
+
+def _group_size(asked: int | None, widths: dict[str, int], option: str) -> int:
+    common = gcd(*widths.values())
+    fitting = [size for size in ENGINE_GROUPS if common % size == 0]
+    size = asked or (fitting or ENGINE_GROUPS[-1:])[0]
+    if size == PER_CHANNEL or common % size == 0:
+        return size
+    misfits = [f"{name} ({columns})" for name, columns in widths.items() if columns % size]
+    choices = fitting or [size for size in range(128, 7, -1) if common % size == 0][:2]
+    raise QuantkitError(
+        f"The group size {size} does not divide the input width of {some(misfits, 2)}. "
+        f"Use {option} {' or '.join([*map(str, choices), '-1 (one group for each channel)'])}."
+    )
+
+
+def _fused(tree: LayerTree) -> Iterator[list[str]]:
+    """Engines join the Linears of one module that read the same input: q, k and v, or gate and up."""
+    for group in tree.groups:
+        siblings = defaultdict(list)
+        for name in group.linears:
+            siblings[name.rpartition(".")[0]].append(name)
+        yield from siblings.values()
+
+
+def _check_fused(keys: list[str], treatments: dict[str, Treatment]) -> None:
+    grids = {key.rpartition(".")[2]: str(treatments[key].grid) if key in treatments else "skipped" for key in keys}
+    if len(set(grids.values())) > 1:
+        given = "; ".join(f"{name}: {grid}" for name, grid in grids.items())
+        raise QuantkitError(
+            f"vLLM and SGLang fuse Linears of {keys[0].rpartition('.')[0]} that the rules treat differently ({given}). "
+            f"Give them one rule, with match: [{', '.join(grids)}]."
+        )
+
+
+def regroup(tree: LayerTree, treatments: dict[str, Treatment | None]) -> LayerTree:
+    """The tree with one treatment for each group, given each Linear's by its name within the layer.
+
+    An absorber scales the input of every reader, so a group that comes apart loses it. A skipped Linear absorbs
+    nothing, which leaves its tensors as they are.
+    """
+    skipped = {name: SKIPPED for name, treatment in treatments.items() if treatment is None}
+    groups = []
+    for group in tree.groups:
+        parts: dict[Treatment | None, dict[str, int]] = defaultdict(dict)
+        for name, rows in group.linears.items():
+            parts[treatments[name]][name] = rows
+        absorber = group.absorber
+        if len(parts) > 1 or (absorber and absorber.module in skipped):
+            absorber = None
+        groups += [InputGroup(group.columns, linears, absorber) for treatment, linears in parts.items() if treatment]
+    return replace(tree, groups=tuple(groups), dense=tree.dense | skipped)
