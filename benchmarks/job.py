@@ -1,4 +1,4 @@
-"""One timed GPTQ job in a process of its own: symmetric int, each tool otherwise at its defaults.
+"""One timed job in a process of its own: symmetric int, each tool otherwise at its defaults.
 
 Prints a JSON line. The clock runs from the model's path to the finished folder.
 """
@@ -11,16 +11,26 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-Job = Callable[[Path, Path, Path], None]
+Job = Callable[[Path, Path, list[list[int]]], None]
+OURS: dict[str, dict[str, Any]] = {
+    "rtn": {"method": "rtn"},
+    "awq": {"method": "awq"},
+    "fast": {"effort": "fast"},
+    "balanced": {"effort": "balanced"},
+    "balanced-rotate": {"effort": "balanced", "rotate": True},
+    "best": {"effort": "best"},
+    "best-rotate": {"effort": "best", "rotate": True},
+}
 
 
 def quantkit_job(options: argparse.Namespace) -> Job:
     from quantkit import quantize
 
-    def run(model: Path, output: Path, rows: Path) -> None:
-        samples = len(rows.read_text().splitlines())
-        quantize(model, output, dataset=rows, samples=samples, bits=options.bits, group_size=options.group_size)
+    def run(model: Path, output: Path, ids: list[list[int]]) -> None:
+        grid = {"bits": options.bits, "group_size": options.group_size}
+        quantize(model, output, dataset=options.rows, samples=len(ids), **grid, **OURS[options.job])
 
     return run
 
@@ -29,19 +39,22 @@ def llmcompressor_job(options: argparse.Namespace) -> Job:
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    def run(model: Path, output: Path, rows: Path) -> None:
-        ids = [json.loads(line)["input_ids"] for line in rows.read_text().splitlines()]
+    def run(model: Path, output: Path, ids: list[list[int]]) -> None:
         weights = {"num_bits": options.bits, "type": "int", "symmetric": True, "strategy": "group"}
         group = {"targets": ["Linear"], "weights": weights | {"group_size": options.group_size}}
+        scheme = {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+        awq = options.job.endswith("awq")
         loaded = AutoModelForCausalLM.from_pretrained(model, dtype=options.peer_dtype)
         tokenizer = AutoTokenizer.from_pretrained(model)
         oneshot(
             model=loaded,
             processor=tokenizer,
             dataset=Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}),
-            recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"]),
+            recipe=[AWQModifier(), QuantizationModifier(**scheme)] if awq else GPTQModifier(**scheme),
             num_calibration_samples=len(ids),
             max_seq_length=max(map(len, ids)),
         )
@@ -51,37 +64,65 @@ def llmcompressor_job(options: argparse.Namespace) -> Job:
     return run
 
 
+def autoround_job(options: argparse.Namespace) -> Job:
+    import torch
+    from auto_round import AutoRound
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    def run(model: Path, output: Path, ids: list[list[int]]) -> None:
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=options.peer_dtype)
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        tool = AutoRound(
+            loaded, tokenizer, bits=options.bits, group_size=options.group_size, sym=True,
+            dataset=[torch.tensor([row]) for row in ids], nsamples=len(ids), seqlen=len(ids[0]),
+            enable_torch_compile=False,
+        )  # fmt: skip
+        tuned, _ = tool.quantize()
+        if options.dense:
+            tuned.save_pretrained(options.dense)
+            tokenizer.save_pretrained(options.dense)
+        tool.save_quantized(str(output), format="auto_round")
+
+    return run
+
+
+PEERS = {"llm-compressor-gptq": llmcompressor_job, "llm-compressor-awq": llmcompressor_job, "auto-round": autoround_job}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tool", choices=["quantkit", "llm-compressor"])
+    parser.add_argument("job", choices=[*OURS, *PEERS])
     for name in ("model", "output", "rows"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int, default=128)
     parser.add_argument("--peer-dtype", default="auto")
+    parser.add_argument("--dense", type=Path, help="where AutoRound also saves plain weights, which eval can read")
     parser.add_argument("--warm-up", type=Path, help="a small model to run first, so that kernels are compiled")
+    parser.add_argument("--shallow", type=Path, help="a model with fewer layers, to time as well")
     parser.add_argument("--cap", type=float, help="GiB of GPU memory that torch may take")
     options = parser.parse_args()
 
     began = time.perf_counter()
-    run = (quantkit_job if options.tool == "quantkit" else llmcompressor_job)(options)
+    run = PEERS.get(options.job, quantkit_job)(options)
     import torch
 
-    result = {"tool": options.tool, "import_seconds": time.perf_counter() - began}
+    result = {"job": options.job, "import_seconds": time.perf_counter() - began}
+    ids = [json.loads(line)["input_ids"] for line in options.rows.read_text().splitlines()]
     gpu = torch.cuda.is_available()
     if options.cap:
         torch.cuda.set_per_process_memory_fraction(options.cap * 2**30 / torch.cuda.mem_get_info()[1])
-    if options.warm_up:
-        began = time.perf_counter()
-        run(options.warm_up, options.output, options.rows)
-        result["warm_up_seconds"] = time.perf_counter() - began
-        shutil.rmtree(options.output)
-    if gpu:
-        torch.cuda.empty_cache()
-    os.sync()
-    began = time.perf_counter()
-    run(options.model, options.output, options.rows)
-    result["seconds"] = time.perf_counter() - began
+    for key, model in (("warm_up_", options.warm_up), ("shallow_", options.shallow), ("", options.model)):
+        if model:
+            if gpu:
+                torch.cuda.empty_cache()
+            os.sync()
+            began = time.perf_counter()
+            run(model, options.output, ids)
+            result[f"{key}seconds"] = time.perf_counter() - began
+            if key:
+                shutil.rmtree(options.output)
+    result["bytes"] = sum(path.stat().st_size for path in options.output.rglob("*.safetensors"))
     # The peak resident set. getrusage would count the parent's too.
     result["host_gib"] = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
     if gpu:

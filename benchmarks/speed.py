@@ -3,11 +3,10 @@
 import argparse
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import torch
-from launch import launch, show
+from launch import add_common_arguments, launch, record
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
@@ -37,28 +36,23 @@ def make_rows(work: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a scratch folder with 35 GB free")
-    parser.add_argument("--peer-python", help="a Python that has llm-compressor; without it the peer is skipped")
-    parser.add_argument("--memory", action="store_true", help="also run 4 and 32 layers under a 12 GiB cap")
+    add_common_arguments(parser)
+    parser.add_argument("--extrapolate", nargs="*", default=[], help="jobs to time on 1 and 3 layers instead of 32")
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--cap", type=float, help="GiB of GPU memory that torch may take")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    rows, output = make_rows(options.work), options.work / "output"
-    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    rows, output, single = make_rows(options.work), options.work / "output", make_model(options.work, 1)
 
-    def run(label: str, python: str, tool: str, layers: int, *more: object) -> dict[str, float]:
-        result = launch(python, tool, make_model(options.work, layers), output, rows, *more)
+    for job in options.jobs:
+        short = job in options.extrapolate
+        more = ["--warm-up", single, *["--shallow", single] * short, *["--cap", options.cap] * bool(options.cap)]
+        result = launch(options, job, make_model(options.work, 3 if short else options.layers), output, rows, *more)
         shutil.rmtree(output)
-        show(label, result)
-        return result
-
-    warm = ("--warm-up", make_model(options.work, 1))
-    ours = run("quantkit", sys.executable, "quantkit", 32, *warm)
-    if options.memory:
-        few, many = (run(f"quantkit, {n} layers, 12 GiB", sys.executable, "quantkit", n, "--cap", 12) for n in (4, 32))
-        print(f"Host memory at 32 layers is {many['host_gib'] / few['host_gib']:.2f} times that at 4.")
-    if options.peer_python:
-        peer = run("llm-compressor", options.peer_python, "llm-compressor", 32, *warm)
-        print(f"quantkit is {peer['seconds'] / ours['seconds']:.1f} times as fast.")
+        if short:
+            result["seconds"] += (result["seconds"] - result["shallow_seconds"]) / 2 * (options.layers - 3)
+        facts = {"layers": options.layers, "cap": options.cap, "device": torch.cuda.get_device_name()}
+        record(options.work, result | facts)
 
 
 if __name__ == "__main__":

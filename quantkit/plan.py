@@ -25,7 +25,6 @@ from quantkit.model.tree import LayerTree
 from quantkit.processors import Treatment
 from quantkit.recipe import Recipe
 
-SCARCE_DAMPING = 0.25
 _FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -187,4 +186,4 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
 
 def _damping(effort: str, columns_per_token: float) -> float:
     """The fewer tokens there are for each column, the less of their Hessian holds for other text."""
-    return round(min(max(0.02 if effort == "fast" else 0.05, SCARCE_DAMPING * columns_per_token), 1.0), 3)
+    return round(min(max(0.02 if effort == "fast" else 0.05, columns_per_token / 4), 1.0), 3)

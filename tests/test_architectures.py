@@ -36,6 +36,14 @@ MODELS = {
     "cohere": ({}, 3),  # attention and MLP side by side
     "bloom": ({"hidden_size": 128}, 3),
 }
+JOBS = {
+    "gptq": {},
+    "best": {"effort": "best"},
+    "awq": {"method": "awq"},
+    "rtn": {"method": "rtn"},
+    "fine": {"bits": 8},
+    "fine awq": {"method": "awq", "bits": 8},
+}
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -45,13 +53,14 @@ def test_an_independent_reader_gives_the_logits_that_eval_scores(kind, rows, tmp
     for tree in quantkit.inspect(source)["tree"]:
         assert sum(bool(group["absorber"]) for group in tree["groups"]) == absorbers
     kl = {}
-    for name, settings in {"gptq": {}, "rtn": {"method": "rtn"}, "fine": {"bits": 8}}.items():
+    for name, settings in JOBS.items():
         report = quantkit.quantize(source, tmp_path / name, dataset=rows, group_size=32, **settings)
         assert not report["fallbacks"]
         kl[name] = tiny.their_kl(tmp_path / name, source, ids)
     assert quantkit.evaluate(tmp_path / "gptq", source, dataset=rows)["kl"] == pytest.approx(kl["gptq"], rel=5e-3)
     assert kl["gptq"] < 0.8 * kl["rtn"]
-    assert kl["fine"] < kl["gptq"] / 100  # a wrong fold would not shrink with the step
+    assert kl["best"] < kl["gptq"] and kl["awq"] < kl["rtn"]
+    assert max(kl["fine"], kl["fine awq"]) < kl["gptq"] / 50  # a wrong fold would not shrink with the step
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

@@ -14,7 +14,9 @@ def hessians(monkeypatch):
     """Each Hessian that reaches the solver, computed in float32."""
     seen, solve = [], layer.gptq
     monkeypatch.setattr("quantkit.plan.calibration_dtype", lambda _: torch.float32)
-    monkeypatch.setattr(layer, "gptq", lambda task, effort: seen.append(task.hessian.cpu().clone()) or solve(task, effort))
+    monkeypatch.setattr(
+        layer, "gptq", lambda task, effort: seen.append(task.hessian.cpu().clone()) or solve(task, effort)
+    )
     return seen
 
 
@@ -39,7 +41,8 @@ def test_hessians_are_those_of_the_quantized_model_without_padding(hessians, tmp
         assert (hessian - x.T @ x).norm() < 1e-4 * hessian.norm()
 
 
-def test_only_one_layer_holds_weights(llama, rows, out, monkeypatch):
+@pytest.mark.parametrize("effort", ["balanced", "best"])
+def test_only_one_layer_holds_weights(llama, rows, out, monkeypatch, effort):
     held, solve = set(), layer.Layer.solve
 
     def watch(self, *args):
@@ -49,7 +52,7 @@ def test_only_one_layer_holds_weights(llama, rows, out, monkeypatch):
         return solve(self, *args)
 
     monkeypatch.setattr(layer.Layer, "solve", watch)
-    quantkit.quantize(llama, out, dataset=rows)
+    quantkit.quantize(llama, out, dataset=rows, effort=effort)
     assert held == {1}
 
 
@@ -96,7 +99,7 @@ def test_float16_weights_calibrate_beyond_float16s_range(tmp_path, rows, out):
 
 def test_the_global_random_state_is_left_alone(llama, rows, out):
     before = torch.get_rng_state()
-    quantkit.quantize(llama, out, dataset=rows)
+    quantkit.quantize(llama, out, dataset=rows, effort="best")
     assert torch.equal(torch.get_rng_state(), before)
 
 

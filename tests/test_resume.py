@@ -62,7 +62,17 @@ def test_a_killed_process_resumes_to_the_same_bytes(llama, rows, out, unbroken):
 
 
 @pytest.mark.parametrize("snapshots", [1e-9, 1e18], ids=["replay", "snapshot"])
-@pytest.mark.parametrize("settings", [{"symmetric": False, "bits": 3}, {"max_memory": 1e-6}, {"method": "rtn"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"symmetric": False, "bits": 3, "effort": "fast"},
+        {"max_memory": 1e-6},
+        {"method": "rtn"},
+        {"method": "awq"},
+        {"effort": "best", "max_memory": 1e-6},
+        {"rules": [{"layers": 0, "skip": True}, {"match": "mlp", "bits": 8, "method": "rtn"}]},
+    ],
+)
 def test_finished_layers_are_not_solved_again(llama, rows, out, monkeypatch, snapshots, settings):
     monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", snapshots)
     quantkit.quantize(llama, whole := out.with_name("whole"), dataset=rows, **settings)
@@ -101,6 +111,22 @@ def test_damaged_work_is_redone(llama, rows, out, unbroken, damaged, monkeypatch
     path.write_bytes(path.read_bytes()[:-40] + bytes(40))
     quantkit.quantize(llama, out, dataset=rows)
     assert tiny.contents(out) == unbroken
+
+
+def test_best_keeps_its_backward_pass_unless_it_is_unfinished_or_damaged(llama, rows, out, monkeypatch):
+    def job(folder=out):
+        quantkit.quantize(llama, folder, dataset=rows, effort="best")
+
+    job(whole := out.with_name("whole"))
+    crash(work.Work, "save_sensitivity", 3, job)
+    stop_in_layer_2(job)
+    measured, save = [], work.Work.save_sensitivity
+    monkeypatch.setattr(work.Work, "save_sensitivity", lambda *args: measured.append(args[1]) or save(*args))
+    crash(layer.Layer, "packed", 1, job)
+    assert not measured
+    (work.work_folder(out) / "sensitivity-2.safetensors").write_bytes(b"damaged")
+    job()
+    assert measured == [3, 2] and tiny.contents(out) == tiny.contents(whole)
 
 
 def test_deleted_shards_are_redone(llama, rows, out, unbroken):

@@ -7,6 +7,8 @@ from quantkit.kernels import twins
 from quantkit.model.tree import Absorber
 from quantkit.processors import Problem
 from quantkit.processors import gptq as solver
+from quantkit.processors.awq import awq
+from quantkit.processors.drift import MOST_STRENGTH, Drift
 from quantkit.processors.folding import fold, storable
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import Hessian, relative_error
@@ -64,6 +66,49 @@ def test_each_lever_lowers_the_reported_error_which_is_the_real_one(problem):
     assert errors[2] == pytest.approx(float((x @ (weight - results[2]).T).norm() / (x @ weight.T).norm()), rel=1e-3)
 
 
+@pytest.mark.parametrize(("symmetric", "group_size"), [(True, 32), (False, 64), (True, None)])
+def test_feedback_across_rows_lowers_the_two_sided_loss(problem, symmetric, group_size):
+    weight, hessian = problem[0][:45] * torch.randn(45, 1).mul(0.3).exp(), hessian_of(problem[1])
+    outputs = hessian_of(torch.randn(500, 6) @ torch.randn(6, 45) + 0.3 * torch.randn(500, 45))
+
+    def loss(effort, known):
+        error = (
+            weight - gptq(weight, hessian, IntGrid(3, group_size, symmetric), 0.01, abs, known, effort=effort).weight()
+        )
+        return float((outputs @ error @ hessian * error).sum())
+
+    assert loss("best", outputs) < 0.6 * min(loss(effort, outputs.diagonal()) for effort in ("balanced", "best"))
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_awq_rounds_to_nearest_and_each_search_helps(problem, symmetric):
+    weight, hessian, grid = problem[0], hessian_of(problem[1]), IntGrid(4, 32, symmetric)
+    clipped, scaled = (awq(Problem(weight, hessian, grid, 0.01, fit)) for fit in (None, abs))
+    errors = [
+        relative_error(weight, w, hessian) for w in (rtn(weight, grid).dequantize(), clipped.weight(), scaled.weight())
+    ]
+    assert errors[0] > 1.1 * errors[1] and errors[1] > 1.05 * errors[2]
+    result = scaled.quantized
+    assert torch.equal(result.codes, grid.round(weight * scaled.balance, result.scales.float(), result.zeros))
+
+
+@pytest.mark.parametrize("of_outputs", [True, False])
+def test_drift_is_corrected_as_far_as_it_holds_on_other_tokens(problem, of_outputs):
+    weight, x = problem[0], torch.randn(8000, 320)
+
+    def corrected(miss):
+        drift = Drift(weight, of_outputs)
+        for half in (0, 1):
+            drift.add(half, x[half::2], miss[half::2] @ weight.T if of_outputs else miss[half::2])
+        return drift.correct(weight, hessian_of(x))
+
+    moved, strength = corrected(0.1 * x)
+    assert strength == pytest.approx(MOST_STRENGTH, rel=0.1)
+    assert (moved - 1.1 * weight).norm() < 0.6 * (0.1 * weight).norm()
+    assert corrected(torch.randn_like(x))[1] < 0.03
+    assert torch.equal(corrected(torch.zeros_like(x))[0], weight)
+
+
 def test_a_singular_hessian_raises_the_damping_and_an_empty_one_rounds(problem):
     weight, x = problem
     singular = gptq(weight, hessian_of(x[:1].repeat(4, 1)), GRID, 0.0)
@@ -80,7 +125,9 @@ def test_zero_tiny_and_one_sided_groups(problem, dtype, symmetric, signed):
     weight[0], weight[1], weight[2], weight[3] = 0, weight[1] * 1e-7, weight[2].abs(), -weight[3].abs()
     weight[:, 5] = x[:, 9] = 0
     grid = IntGrid(4, 32, symmetric, signed, dtype)
-    for quantized in (rtn(weight, grid), gptq(weight, hessian_of(x), grid, 0.01, abs).quantized):
+    task = Problem(weight, hessian_of(x), grid, 0.01, abs, torch.eye(48))
+    solutions = [awq(task), *(solver.gptq(task, effort) for effort in ("fast", "balanced", "best"))]
+    for quantized in (rtn(weight, grid), *(solution.quantized for solution in solutions)):
         assert quantized.scales.isfinite().all() and quantized.scales.ne(0).all()
         assert (symmetric and signed) or quantized.scales.gt(0).all()
         assert not quantized.dequantize()[0].any()

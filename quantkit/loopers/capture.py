@@ -152,6 +152,7 @@ class Capture:
 
     def _accumulate(self, group: InputGroup, linear: Any, x: Tensor) -> None:
         number, writer = self.queue[0], writes_stream(self.tree, group)
+        batch = self.batches[number]
         self.hessian = self.hessian or Hessian(group.columns, self.model.device)
         if self.original is None:
             self.hessian.add(x)
@@ -160,13 +161,13 @@ class Capture:
         reference = self.references.pop(group.first)
         if writer:  # what the Linear would have to put out to bring the stream back to the original's
             reference = (reference - self.stream).div_(self.tree.writers[group.first])
-        weights = self.sensitivity.token_weights(group, self.batches[number]) if self.sensitivity else None
-        middle = len(x) // 2
+        weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
+        # The halves share no row, since a row's tokens are not independent. Batches of one row take turns.
+        middle = int(batch.lengths[: len(batch.lengths) // 2].sum())
         for start, stop in pairwise([*range(0, middle, PIECE), *range(middle, len(x), PIECE), len(x)]):
             part = x[start:stop]
             miss = reference[start:stop] - (nn.functional.linear(part, linear.weight, linear.bias) if writer else part)
             if weights is not None:
                 part, miss = part * weights[start:stop], miss.mul_(weights[start:stop])
             self.hessian.add(part)
-            # Batches of one row take turns, or all first tokens, which are unlike the rest, would fall in one half.
             self.drift.add((number + (start >= middle)) % 2, part, miss)

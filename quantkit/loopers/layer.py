@@ -20,7 +20,7 @@ from quantkit.processors.drift import Drift
 from quantkit.processors.folding import fold, storable
 from quantkit.processors.gptq import gptq
 from quantkit.processors.rtn import rtn
-from quantkit.processors.statistics import relative_error
+from quantkit.processors.statistics import relative_error, temper
 
 
 class Layer:
@@ -52,12 +52,13 @@ class Layer:
         weights = [self.source[f"{name}.weight"] for name in group.linears]
         target, strength = torch.cat(weights) if len(weights) > 1 else weights[0], None
         treatment, recipe = self.treatment(group.first), self.plan.recipe
-        if hessian is None:
+        if hessian is None or self.plan.sample is None:
             solution = Solution("rtn", rtn(target, treatment.grid))
         else:
             if drift is not None:
                 target, strength = drift.correct(target, hessian)
-            problem = Problem(target, hessian, treatment.grid, recipe.damping or 0.0, self._storable(group), outputs)
+            tempered = temper(hessian, self.plan.sample.tokens)
+            problem = Problem(target, tempered, treatment.grid, recipe.damping or 0.0, self._storable(group), outputs)
             solution = awq(problem) if treatment.method == "awq" else gptq(problem, recipe.effort)
         start, running = 0, {}
         for name, count in group.linears.items():

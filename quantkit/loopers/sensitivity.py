@@ -176,7 +176,7 @@ class _Measurement:
     def _add(self, batch: Batch) -> None:
         for place, group in enumerate(self.tree.groups):
             gradient = torch.cat([batch.tokens(self.reached.pop(name)) for name in group.linears], 1)
-            squares = gradient.float().square_()
+            squares = gradient.float().square()
             self.tokens[place].append(norms := (squares @ self.sizes[place]).sqrt_())
             shares = torch.where(norms > 0, 1 / norms, 0.0)
             if isinstance(self.outputs[place], Hessian):
@@ -185,12 +185,15 @@ class _Measurement:
                 self.outputs[place] += shares @ squares
 
     def _results(self) -> dict[str, Tensor]:
-        """Scaled to a mean of 1. Where no gradient arrives, or no finite one, all tokens and outputs count alike."""
+        """Scaled to a mean of 1. With few tokens, or no finite gradient, all tokens and outputs come to count alike."""
         results: dict[str, Tensor] = {}
         for group, tokens, sums in zip(self.tree.groups, map(torch.cat, self.tokens), self.outputs, strict=True):
             outputs = sums.finish() if isinstance(sums, Hessian) else sums
-            outputs /= (outputs.diagonal() if outputs.ndim == 2 else outputs).mean()
-            tokens /= tokens.mean()
+            diagonal = outputs.diagonal() if outputs.ndim == 2 else outputs
+            trust = len(tokens) / (len(tokens) + self.model.width)
+            outputs *= trust / diagonal.mean()
+            diagonal += 1 - trust
+            tokens = tokens * (trust / tokens.mean()) + (1 - trust)
             if not (tokens.isfinite().all() & outputs.isfinite().all()):
                 tokens, outputs = torch.ones_like(tokens), outputs.new_ones(group.rows)
             results |= {f"{group.first}.tokens": tokens, f"{group.first}.outputs": outputs.bfloat16()}

@@ -21,6 +21,12 @@ class Hessian:
         return hessian.add_(hessian.tril(-1).T)
 
 
+def temper(hessian: Tensor, tokens: int) -> Tensor:
+    """With far fewer tokens than columns, the correlations between columns are mostly chance, so they are shrunk."""
+    kept = min(2 * tokens / len(hessian), 1.0)
+    return hessian if kept == 1 else (hessian * kept).diagonal_scatter(hessian.diagonal())
+
+
 def energy(matrix: Tensor, hessian: Tensor | None) -> Tensor:
     """`|X M'|^2` as a scalar tensor, or `|M|^2` without a Hessian."""
     with tensor_cores():

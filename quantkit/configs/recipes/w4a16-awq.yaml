@@ -1,0 +1,3 @@
+# Channel scales and clipping only: every weight goes to its nearest code.
+method: awq
+bits: 4
