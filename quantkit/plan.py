@@ -11,14 +11,14 @@ from torch import nn
 from quantkit import rules
 from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import Sample, default_amount, draw
-from quantkit.errors import QuantkitError, some
+from quantkit.errors import QuantkitError, UnsupportedModel, some
 from quantkit.formats import compressed_tensors
 from quantkit.grids import IntGrid
 from quantkit.hardware import GIB, calibration_dtype
 from quantkit.model import gpt2
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.probe import probe
-from quantkit.model.rotation import CannotRotate, rotated
+from quantkit.model.rotation import rotated
 from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
@@ -166,7 +166,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
             view = rotated(
                 StreamedModel(model.checkpoint, device, torch.float32, trust_remote_code), trees, recipe.seed
             )
-        except CannotRotate:
+        except UnsupportedModel:
             if recipe.rotate:
                 raise
         else:

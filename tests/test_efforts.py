@@ -74,7 +74,7 @@ def test_the_streamed_backward_pass_is_the_whole_models(in_float32, monkeypatch,
     def loss(hidden):
         return hidden.sin().sum()
 
-    def seed(model, batches, states, _):
+    def seed(model, batches, states, *_):
         for number, batch in enumerate(batches):
             real = torch.arange(batch.ids.shape[1]) < batch.lengths[:, None]
             states[number] = states[number].cos() * real[..., None].to(model.device)

@@ -77,10 +77,10 @@ def test_rotation_helps_where_channels_stand_out(own_llama, rows, tmp_path):
     [
         ("gpt2", "LayerNorm with a bias"),
         ("gpt_neox", "LayerNorm with a bias"),
-        ("cohere", "subtract the mean"),
+        ("cohere", "subtracts the mean"),
         ("olmo", "one RMS norm"),
-        ("gemma2", "through norms"),
-        ("olmo2", "through norms"),
+        ("gemma2", "a norm or a gate between"),
+        ("olmo2", "a norm or a gate between"),
         ("gemma", "SGLang"),
     ],
 )

@@ -4,3 +4,5 @@
 #   unrotated: why no rotated one would
 gemma:
   unrotated: SGLang ignores this model's stored head, and rotation needs one
+lfm2:
+  unrotated: vLLM always ties this model's head to its embedding, and rotation needs them apart

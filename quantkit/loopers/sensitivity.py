@@ -81,7 +81,7 @@ def measure(plan: Plan, work: Work, rows: list[Tensor], room: int, progress: Pro
     climb(0, total, stride)
     gradients = inputs.pop(total)
     with _backward(model):
-        _seed(model, batches, gradients, plan.recipe.seed)
+        _seed(model, batches, gradients, plan.recipe.seed, progress)
         for index, tensors in model.read_layers(range(total - 1, lowest - 1, -1)):
             progress.stage("Measuring sensitivity", total - 1 - index, total - lowest)
             climb(max(inputs), index, 1)
@@ -99,7 +99,8 @@ def _backward(model: StreamedModel) -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):  # its own thread would warn that it has no CUDA context
+            yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -111,7 +112,7 @@ def _backward(model: StreamedModel) -> Iterator[None]:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def _seed(model: StreamedModel, batches: list[Batch], states: Activations, seed: int) -> None:
+def _seed(model: StreamedModel, batches: list[Batch], states: Activations, seed: int, progress: Progress) -> None:
     """Turn the last layer's outputs into their gradients.
 
     For random signs s and `e = sqrt(p) s`, the vector `e - p sum(e)` has the covariance `diag(p) - p p'`. That is a
@@ -121,6 +122,7 @@ def _seed(model: StreamedModel, batches: list[Batch], states: Activations, seed:
     signs = (torch.randint(2, (1 << 22,), generator=generator) * 2.0 - 1).to(model.device)
     with model.with_head():
         for number, batch in enumerate(batches):
+            progress.stage("Scoring the original", number, len(batches))
             hidden = states[number]
             gradient = torch.zeros_like(hidden)
             for row, length in enumerate(batch.lengths.tolist()):

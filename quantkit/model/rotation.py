@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantkit.errors import QuantkitError, some
+from quantkit.errors import UnsupportedModel, some
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.probe import known_exceptions
 from quantkit.model.rehearsal import head_input, rehearsal, trial_ids
@@ -22,7 +22,7 @@ from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 
 
-class CannotRotate(QuantkitError):
+class CannotRotate(UnsupportedModel):
     def __init__(self, reason: str) -> None:
         super().__init__(f"--rotate cannot be exact for this model: {reason}. Leave it out.")
 
@@ -110,7 +110,7 @@ def _find_sites(model: StreamedModel, trees: list[LayerTree]) -> _Sites:
     norms, writers = {}, []
     for index, tree in enumerate(trees):
         if not tree.writers:
-            raise CannotRotate(f"layer {index} passes its Linears' outputs through norms on their way to the stream")
+            raise CannotRotate(f"layer {index} has a norm or a gate between its Linears and the residual stream")
         writers += [model.path(index, name) for name in tree.writers]
         for group in tree.groups:
             if (absorber := group.absorber) and absorber.kind != "rows" and group.columns == model.width:
@@ -160,7 +160,7 @@ def _prove(model: StreamedModel, sites: _Sites, rotation: Rotation) -> None:
         for name, source in sites.readers.items():
             hooks.enter_context(module(name).register_forward_pre_hook(partial(undo, scales[source])))
         change = float((run() - expected).norm() / expected.norm())
-    if not change < 1e-4:
+    if not change < 2e-3:  # above the noise of TF32, and below the 1 / sqrt(width) that a mean makes
         raise CannotRotate(
-            f"a trial rotation changed its last hidden state by {change:.2%}, as norms that subtract the mean do"
+            f"a trial rotation changed its last hidden state by {change:.2%} (a norm that subtracts the mean is one cause)"
         )
