@@ -162,5 +162,5 @@ def _prove(model: StreamedModel, sites: _Sites, rotation: Rotation) -> None:
         change = float((run() - expected).norm() / expected.norm())
     if not change < 2e-3:  # above the noise of TF32, and below the 1 / sqrt(width) that a mean makes
         raise CannotRotate(
-            f"a trial rotation changed its last hidden state by {change:.2%} (a norm that subtracts the mean is one cause)"
+            f"a trial rotation changed its output by {change:.2%} (a norm that subtracts the mean is one cause)"
         )
