@@ -160,28 +160,34 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
 
     # Unasked, rotation must cost no bytes, leave skipped tensors alone, and gain more than re-rounding the head loses.
     free = not model.tied and len(treatments) == len(shapes) and min(t.grid.bits for t in treatments.values()) < 6
-    settled["rotate"] = False
-    if recipe.rotate or (recipe.rotate is None and sample and effort == "best" and free):
-        try:
-            view = rotated(
-                StreamedModel(model.checkpoint, device, torch.float32, trust_remote_code), trees, recipe.seed
-            )
-        except UnsupportedModel:
-            if recipe.rotate:
-                raise
-        else:
-            if added := sum(entry.nbytes for key, entry in view.tensors.items() if key not in model.checkpoint.tensors):
-                notes.append(f"Rotation unties the head from the embedding, which adds {added / 1e6:,.1f} MB.")
-            model, settled["rotate"] = stream(view, device, trust_remote_code), True
-            trees = probe(model)
+    wanted = (sample and effort == "best" and free) if recipe.rotate is None else recipe.rotate
+    view = _rotated(model, trees, recipe, trust_remote_code) if wanted else None
+    settled["rotate"] = view is not None
+    if view:
+        if added := sum(entry.nbytes for key, entry in view.tensors.items() if key not in model.checkpoint.tensors):
+            notes.append(f"Rotation unties the head from the embedding, which adds {added / 1e6:,.1f} MB.")
+        model = stream(view, device, trust_remote_code)
+        trees = probe(model)
 
     for index, tree in enumerate(trees):
-        trees[index] = rules.regroup(
-            tree, {name: treatments.get(model.linear_key(index, name)) for name in tree.shapes}
-        )
+        chosen = {name: treatments.get(model.linear_key(index, name)) for name in tree.shapes}
+        trees[index] = rules.regroup(tree, chosen)
     if copies := source.other_files()[1]:
         notes.append(f"Other copies of the weights are left out: {some(map(str, copies))}.")
     return Plan(model, trees, recipe.model_copy(update=settled), treatments, sample, notes)
+
+
+def _rotated(
+    model: StreamedModel, trees: list[LayerTree], recipe: Recipe, trust_remote_code: bool
+) -> Checkpoint | None:
+    """None if rotation cannot be exact and the recipe did not ask for it."""
+    precise = StreamedModel(model.checkpoint, model.device, torch.float32, trust_remote_code)
+    try:
+        return rotated(precise, trees, recipe.seed)
+    except UnsupportedModel:
+        if recipe.rotate:
+            raise
+        return None
 
 
 def _damping(effort: str, columns_per_token: float) -> float:

@@ -63,7 +63,7 @@ class Rule(_Settings):
     """Other settings for the Linears that `match` and `layers` pick."""
 
     match: Texts = ["*"]
-    layers: Annotated[Texts, AfterValidator(_spans_of_layers)] | None = None
+    layers: Annotated[Texts, AfterValidator(_spans_of_layers)] = ["0-"]
     method: Method | None = None
     bits: Bits | None = None
     group_size: GroupSize | None = None

@@ -58,7 +58,7 @@ def assign(
 
 def _picked(rule: Rule, places: dict[str, tuple[int, str]], count: int) -> Iterator[str]:
     """Every pattern must match something: a misspelt one would change nothing and go unnoticed."""
-    layers = {index for span in rule.layers or ["0-"] for index in _layers(span, count)}
+    layers = {index for span in rule.layers for index in _layers(span, count)}
     within = {key: name for key, (index, name) in places.items() if index in layers}
     for pattern in rule.match:
         found = [key for key, name in within.items() if _matches(pattern, key) or _matches(pattern, name)]

@@ -103,6 +103,7 @@ def test_skipping_a_ragged_linear_frees_the_group_size(rows, out, tmp_path):
         ("- {layers: 2-4, bits: 8}", "0-3"),
         ("- {layers: 3-1, bits: 8}", "0-3"),
         ("- {layers: 1:3, bits: 8}", "Write layers as"),
+        ("- {layers: , bits: 8}", "Write layers as"),
         ("- {layers: [], bits: 8}", "layers cannot be"),
         ("- {layer: 1, bits: 8}", "Rule 1: .*Did you mean 'layers'"),
         ("- {match: mlp, bits: 9}", "Rule 1: bits cannot be 9"),

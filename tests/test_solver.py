@@ -8,7 +8,7 @@ from quantkit.model.tree import Absorber
 from quantkit.processors import Problem
 from quantkit.processors import gptq as solver
 from quantkit.processors.awq import awq
-from quantkit.processors.drift import MOST_STRENGTH, Drift
+from quantkit.processors.drift import Drift
 from quantkit.processors.folding import fold, storable
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import Hessian, relative_error
@@ -100,10 +100,10 @@ def test_drift_is_corrected_as_far_as_it_holds_on_other_tokens(problem, of_outpu
         drift = Drift(weight, of_outputs)
         for half in (0, 1):
             drift.add(half, x[half::2], miss[half::2] @ weight.T if of_outputs else miss[half::2])
-        return drift.correct(weight, hessian_of(x))
+        return drift.correct(weight, hessian_of(x), 0.75)
 
     moved, strength = corrected(0.1 * x)
-    assert strength == pytest.approx(MOST_STRENGTH, rel=0.1)
+    assert strength == pytest.approx(0.75, rel=0.1)
     assert (moved - 1.1 * weight).norm() < 0.6 * (0.1 * weight).norm()
     assert corrected(torch.randn_like(x))[1] < 0.03
     assert torch.equal(corrected(torch.zeros_like(x))[0], weight)

@@ -163,7 +163,8 @@ class Capture:
             reference = (reference - self.stream).div_(self.tree.writers[group.first])
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
         # The halves share no row, since a row's tokens are not independent. Batches of one row take turns.
-        middle = int(batch.lengths[: len(batch.lengths) // 2].sum())
+        starts = batch.lengths.cumsum(0) - batch.lengths
+        middle = int(starts[(2 * starts - len(x)).abs().argmin()])
         for start, stop in pairwise([*range(0, middle, PIECE), *range(middle, len(x), PIECE), len(x)]):
             part = x[start:stop]
             miss = reference[start:stop] - (nn.functional.linear(part, linear.weight, linear.bias) if writer else part)

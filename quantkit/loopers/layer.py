@@ -16,7 +16,7 @@ from quantkit.model.tree import InputGroup
 from quantkit.plan import Plan
 from quantkit.processors import Problem, Solution, Treatment
 from quantkit.processors.awq import awq
-from quantkit.processors.drift import Drift
+from quantkit.processors.drift import Drift, most_strength
 from quantkit.processors.folding import fold, storable
 from quantkit.processors.gptq import gptq
 from quantkit.processors.rtn import rtn
@@ -56,7 +56,7 @@ class Layer:
             solution = Solution("rtn", rtn(target, treatment.grid))
         else:
             if drift is not None:
-                target, strength = drift.correct(target, hessian)
+                target, strength = drift.correct(target, hessian, most_strength(recipe.effort, treatment.grid.bits))
             tempered = temper(hessian, self.plan.sample.tokens)
             problem = Problem(target, tempered, treatment.grid, recipe.damping or 0.0, self._storable(group), outputs)
             solution = awq(problem) if treatment.method == "awq" else gptq(problem, recipe.effort)

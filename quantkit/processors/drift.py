@@ -10,8 +10,14 @@ from torch import Tensor
 from quantkit.hardware import tensor_cores
 
 RIDGE = 0.2  # shares of the Hessian's diagonal, and of its median, that are added to it
-# Later Linears get their turn at the same errors, so less than the best move for this one is best for the model.
-MOST_STRENGTH = 0.75
+
+
+def most_strength(effort: str | None, bits: int) -> float:
+    """Later Linears get their turn at the same errors, so less than the best move for this one is best for the model.
+
+    Only `best` on coarse grids, where the drift is largest, measures better with all of it.
+    """
+    return 1.0 if effort == "best" and bits < 4 else 0.75
 
 
 class Drift:
@@ -27,7 +33,7 @@ class Drift:
     def add(self, half: int, x: Tensor, miss: Tensor) -> None:
         self._sums[half] += x.T @ miss
 
-    def correct(self, weight: Tensor, hessian: Tensor) -> tuple[Tensor, Tensor]:
+    def correct(self, weight: Tensor, hessian: Tensor, most: float) -> tuple[Tensor, Tensor]:
         """The weight to aim at, in float32, and the strength that it was moved with."""
         weight, damped = weight.float(), hessian.clone()
         damped.diagonal().add_(RIDGE * (hessian.diagonal() + hessian.diagonal().median())).clamp_(min=1e-30)
@@ -40,5 +46,5 @@ class Drift:
                 first, second, move = (part @ weight.T for part in (first, second, move))
         # In these whitened terms, the product of the halves is what one half's move gains on the other's tokens.
         strength = 4 * (first * second).sum() / first.add_(second).square_().sum()
-        strength = torch.where(failed.bool(), 0.0, strength.nan_to_num(0.0).clamp(0, 1) * MOST_STRENGTH)
+        strength = torch.where(failed.bool(), 0.0, strength.nan_to_num(0.0).clamp(0, 1) * most)
         return weight.addcmul(move.nan_to_num_(0.0, 0.0, 0.0).T, strength), strength
