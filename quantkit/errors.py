@@ -1,6 +1,7 @@
-"""The exceptions that users are meant to see."""
+"""The exceptions that users are meant to see, and the wording that messages share."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class QuantkitError(Exception):
@@ -15,6 +16,11 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     """The first few names and a count of the rest, to keep a message short."""
     names = list(names)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def grid_in_words(settings: dict[str, Any]) -> str:
+    group = "per channel" if settings["group_size"] == -1 else f"groups of {settings['group_size']}"
+    return f"{settings['bits']} bits, {group}, {'symmetric' if settings['symmetric'] else 'asymmetric'}"
 
 
 def gist(error: BaseException) -> str:

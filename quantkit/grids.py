@@ -51,10 +51,6 @@ class IntGrid:
     signed_scales: bool = True
     dtype: torch.dtype = torch.bfloat16
 
-    def __str__(self) -> str:
-        group = f"groups of {self.group_size}" if self.group_size else "per channel"
-        return f"{self.bits} bits, {group}, {'symmetric' if self.symmetric else 'asymmetric'}"
-
     def settings(self) -> dict[str, Any]:
         """As a recipe would say it."""
         return {"bits": self.bits, "group_size": self.group_size or -1, "symmetric": self.symmetric}

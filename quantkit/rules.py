@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from quantkit.errors import QuantkitError, some
+from quantkit.errors import QuantkitError, grid_in_words, some
 from quantkit.formats.compressed_tensors import ENGINE_GROUPS
 from quantkit.grids import IntGrid
 from quantkit.model.stream import StreamedModel
@@ -108,7 +108,10 @@ def _fused(tree: LayerTree) -> Iterator[list[str]]:
 
 
 def _check_fused(keys: list[str], treatments: dict[str, Treatment]) -> None:
-    grids = {key.rpartition(".")[2]: str(treatments[key].grid) if key in treatments else "skipped" for key in keys}
+    grids = {
+        key.rpartition(".")[2]: grid_in_words(treatments[key].grid.settings()) if key in treatments else "skipped"
+        for key in keys
+    }
     if len(set(grids.values())) > 1:
         given = "; ".join(f"{name}: {grid}" for name, grid in grids.items())
         raise QuantkitError(

@@ -10,6 +10,7 @@ from typing import Any
 import rich.progress
 from rich.console import Console
 
+from quantkit.errors import grid_in_words
 from quantkit.progress import Progress
 
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
@@ -42,12 +43,9 @@ def duration(seconds: float) -> str:
 
 
 def grids(schemes: list[dict[str, Any]]) -> str:
-    parts = []
-    for scheme in schemes:
-        group = "per channel" if scheme["group_size"] == -1 else f"groups of {scheme['group_size']}"
-        share = f" ({scheme['linears']} Linears)" if len(schemes) > 1 else ""
-        parts.append(f"{scheme['bits']} bits, {group}, {'symmetric' if scheme['symmetric'] else 'asymmetric'}{share}")
-    return "; ".join(parts)
+    if len(schemes) == 1:
+        return grid_in_words(schemes[0])
+    return "; ".join(f"{grid_in_words(scheme)} ({scheme['linears']} Linears)" for scheme in schemes)
 
 
 def data(sample: dict[str, Any]) -> str:
