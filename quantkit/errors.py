@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+ENGINES = {"transformers": "transformers", "vllm": "vLLM", "sglang": "SGLang"}
+
 
 class QuantkitError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""

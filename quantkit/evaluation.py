@@ -55,8 +55,7 @@ def evaluate(
             with rehearsal(each, head=True):
                 pass
 
-        layer_bytes = max(4 * sum(p.numel() for p in layer.parameters()) for each in models for layer in each.layers)
-        room = (device_memory(target, max_memory) - 4 * layer_bytes) // 2
+        room = (device_memory(target, max_memory) - 4 * max(each.layer_bytes for each in models)) // 2
         per_token = bytes_per_token(models[0], max(map(len, sample.rows)))
         batches = make_batches(sample.rows, min(BATCH_TOKENS[target.type], room // per_token), target)
         states = [Activations(each, room // len(models), Path(scratch, str(n))) for n, each in enumerate(models)]
@@ -64,24 +63,23 @@ def evaluate(
             for index, tensors in each.read_layers(range(len(each.layers))):
                 progress.stage(title, index, len(each.layers))
                 advance(each, index, tensors, batches, hidden)
-            del tensors
         totals: list[list[float]] = []
         for number, batch in enumerate(batches):
-            outputs = [hidden[number] for hidden in states]
+            outputs = [hidden[number][0] for hidden in states]
             for row, length in enumerate(batch.lengths.tolist()):
                 progress.stage("Scoring", len(totals), len(sample.rows))
-                totals.append(_score_row(models, batch.ids[row, :length], [state[row, :length] for state in outputs]))
+                totals.append(_score_row(models, batch.ids[row, :length], outputs, row))
     return {"model": checkpoints[0].name, **_summarize(totals), **sample.describe()}
 
 
-def _score_row(models: list[StreamedModel], ids: Tensor, hidden: list[Tensor]) -> list[float]:
+def _score_row(models: list[StreamedModel], ids: Tensor, hidden: list[Tensor], row: int) -> list[float]:
     """The row's length, then its sums of loss and, with a reference, of that one's loss, KL and agreement."""
     sums = []
     for part in logit_slices(models[0], len(ids)):
         following = ids[part.start + 1 : part.stop + 1, None]
         logs = []
         for model, state in zip(models, hidden, strict=True):
-            logits = model.logits(ids[None, part], state[None, part])[0]
+            logits = model.logits(ids[None, part], model.piece(state, row, part))[0]
             require_finite({f"The output of {model.checkpoint.name}": logits})
             logs.append(logits.float().log_softmax(-1))
         scores = [-log.gather(1, following).sum() for log in logs]

@@ -16,26 +16,30 @@ _MOST_CLIPPED = {2: 0.25, 3: 0.45, 4: 0.6, 5: 0.7, 6: 0.8, 7: 0.85, 8: 0.9}
 class Quantized:
     """`W = (codes - zeros) * scales`, with one scale for each run of K / G adjacent columns."""
 
-    codes: Tensor  # int8 [N, K]
-    scales: Tensor  # [N, G], in the type that is stored
-    zeros: Tensor | None = None  # int8 [N, G]
+    codes: Tensor  # int8 [..., N, K]
+    scales: Tensor  # [..., N, G], in the type that is stored
+    zeros: Tensor | None = None  # int8 [..., N, G]
 
     def dequantize(self) -> Tensor:
-        codes = self.codes.unflatten(1, (self.scales.shape[1], -1))
+        codes = self.codes.unflatten(-1, (self.scales.shape[-1], -1))
         if self.zeros is not None:
             codes = codes - self.zeros.float()[..., None]
-        return (codes * self.scales.float()[..., None]).flatten(1)
+        return (codes * self.scales.float()[..., None]).flatten(-2)
 
-    def rows(self, start: int, stop: int) -> "Quantized":
-        zeros = None if self.zeros is None else self.zeros[start:stop]
-        return Quantized(self.codes[start:stop], self.scales[start:stop], zeros)
+    def __getitem__(self, index: Any) -> "Quantized":
+        """Some matrices of a stack, or some rows."""
+        return Quantized(self.codes[index], self.scales[index], None if self.zeros is None else self.zeros[index])
+
+    def __setitem__(self, index: Any, part: "Quantized") -> None:
+        self.codes[index], self.scales[index] = part.codes, part.scales
+        if self.zeros is not None and part.zeros is not None:
+            self.zeros[index] = part.zeros
 
     @staticmethod
-    def stack(parts: list["Quantized"]) -> "Quantized":
-        """The inverse of `rows`."""
+    def join_rows(parts: list["Quantized"]) -> "Quantized":
         zeros = [part.zeros for part in parts if part.zeros is not None]
-        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
-        return Quantized(codes, scales, torch.cat(zeros) if zeros else None)
+        codes, scales = torch.cat([part.codes for part in parts], -2), torch.cat([part.scales for part in parts], -2)
+        return Quantized(codes, scales, torch.cat(zeros, -2) if zeros else None)
 
     def with_scales(self, scales: Tensor) -> "Quantized":
         return replace(self, scales=scales)
@@ -72,11 +76,11 @@ class IntGrid:
         return [1 + step * i for i in sorted(range(-15, 5), key=abs)]
 
     def candidates(self, weight: Tensor, ratios: list[float] | Tensor) -> tuple[Tensor, Tensor | None]:
-        """Scales and zero points `[len(ratios), N, G]` that cover those shares of each group's range.
+        """Scales and zero points `[len(ratios), ..., N, G]` that cover those shares of each group's range.
 
         Scales are float32 but already rounded to the stored type, and never 0.
         """
-        least, most = weight.unflatten(1, (self.groups(weight.shape[1]), -1)).aminmax(dim=2)
+        least, most = weight.unflatten(-1, (self.groups(weight.shape[-1]), -1)).aminmax(dim=-1)
         least, most = least.clamp(max=0), most.clamp(min=0)
         if not self.symmetric:
             full = (most - least) / (self.high - self.low)
@@ -85,7 +89,7 @@ class IntGrid:
             full = torch.where(most > -least, most, least) / self.low
         else:
             full = torch.maximum(most / self.high, least / self.low)
-        ratio = torch.as_tensor(ratios, device=weight.device)[:, None, None]
+        ratio = torch.as_tensor(ratios, device=weight.device).view(-1, *[1] * weight.ndim)
         limits = torch.finfo(self.dtype)
         smallest = max(limits.tiny * limits.eps, 2.0**-100)
         scales = (ratio * full.abs()).clamp_(smallest, limits.max).to(self.dtype).float()
@@ -95,10 +99,10 @@ class IntGrid:
         return scales, (-0.5 - centre / scales).round_().clamp_(self.low, self.high)
 
     def round(self, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        """The nearest codes, int8 `[N, K]`."""
+        """The nearest codes, as int8."""
         zeros = None if zeros is None else zeros[..., None]
-        levels = self.levels(weight.unflatten(1, (scales.shape[1], -1)), scales[..., None], zeros)
-        return (levels if zeros is None else levels.add_(zeros)).to(torch.int8).flatten(1)
+        levels = self.levels(weight.unflatten(-1, (scales.shape[-1], -1)), scales[..., None], zeros)
+        return (levels if zeros is None else levels.add_(zeros)).to(torch.int8).flatten(-2)
 
     def levels(self, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
         """The nearest `code - zero`, in float32. The arguments are broadcast."""

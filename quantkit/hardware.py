@@ -64,12 +64,17 @@ def host_memory() -> int:
     return total // 2
 
 
+def total_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 2 * host_memory()
+    return int(torch.cuda.mem_get_info(device)[1] * torch.cuda.get_per_process_memory_fraction(device))
+
+
 def device_memory(device: torch.device, limit_gib: float | None) -> int:
     """Bytes that a run may still allocate on `device`."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-        room = int(min(free + torch.cuda.memory_reserved(device), allowed)) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        room = min(free, total_memory(device)) - torch.cuda.memory_allocated(device)
     else:
         room = host_memory()
     return min(room, int(limit_gib * GIB)) if limit_gib else room

@@ -1,12 +1,14 @@
 """`quantkit.inspect`: what a checkpoint holds and how quantkit would treat it."""
 
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from quantkit.errors import UnsupportedModel
+from quantkit import engines, rules
+from quantkit.errors import ENGINES, QuantkitError, UnsupportedModel
 from quantkit.formats import compressed_tensors
 from quantkit.grids import count_schemes
 from quantkit.hardware import working_on
@@ -14,10 +16,14 @@ from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.probe import probe
 from quantkit.model.tree import LayerTree
 from quantkit.plan import stream
+from quantkit.recipe import build_recipe
 
 
 def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Sizes, bits per weight and the module tree. No layer's weights are read."""
+    """Sizes, bits per weight, the module tree, and which engines load it or its default result.
+
+    No layer's weights are read.
+    """
     checkpoint = open_checkpoint(model)
     dense = compressed_tensors.dense_view(checkpoint)
     size, weights = sum(e.nbytes for e in checkpoint.tensors.values()), sum(e.numel for e in dense.tensors.values())
@@ -31,8 +37,9 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
         "quantization": None,
         "unsupported": None,
         "tree": [],
+        "engines": {},
     }
-    if checkpoint.config.get("quantization_config") and (grids := compressed_tensors.declared_grids(checkpoint)):
+    if grids := compressed_tensors.declared_grids(checkpoint) if checkpoint.config.get("quantization_config") else {}:
         schemes = count_schemes(grids.values())
         packed = sum(entry.nbytes for name, entry in checkpoint.tensors.items() if name not in dense.tensors)
         decoded = sum(entry.numel for name, entry in dense.tensors.items() if name not in checkpoint.tensors)
@@ -41,14 +48,27 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
             **{key: value for key, value in schemes[0].items() if key != "linears"},
             "schemes": schemes,
             "bits_per_weight": 8 * packed / max(decoded, 1),
-            "notes": compressed_tensors.engine_warnings(grids.values()),
+            "notes": [],
         }
     with working_on(device := torch.device("cpu")):
         try:
-            result["tree"] = _describe(probe(stream(dense, device, trust_remote_code)))
+            trees = probe(streamed := stream(dense, device, trust_remote_code))
         except UnsupportedModel as error:
-            result["unsupported"] = str(error)
-    return result
+            return result | {"unsupported": str(error)}
+        with suppress(QuantkitError):  # no default group size fits, which `quantize` explains
+            grids = grids or {
+                key: t.grid
+                for key, t in rules.assign(build_recipe(None, {}), streamed, trees, streamed.dtype)[0].items()
+            }
+            result["engines"] = engines.describe(
+                engines.verdicts(streamed, rules.regroup(streamed, trees, grids), grids)
+            )
+    if result["quantization"]:
+        failures = {name: verdict["reason"] for name, verdict in result["engines"].items() if verdict["loads"] is False}
+        result["quantization"]["notes"] = [
+            f"{ENGINES[name]} will not load it: {why}." for name, why in failures.items()
+        ]
+    return result | {"tree": _describe(trees)}
 
 
 def _describe(trees: list[LayerTree]) -> list[dict[str, Any]]:
@@ -63,8 +83,9 @@ def _describe(trees: list[LayerTree]) -> list[dict[str, Any]]:
                 {
                     "linears": {name: [rows, group.columns] for name, rows in group.linears.items()},
                     "absorber": group.absorber and {"module": group.absorber.module, "kind": group.absorber.kind},
+                    "experts": group.experts,
                 }
-                for group in trees[indices[0]].groups
+                for group in trees[indices[0]].every_group
             ],
             "dense": trees[indices[0]].dense,
             "writers": trees[indices[0]].writers,

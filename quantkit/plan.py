@@ -1,19 +1,16 @@
 """Everything that can be known, and refused, before the first layer."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
 
-from quantkit import rules
+from quantkit import engines, rules
 from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import Sample, default_amount, draw
 from quantkit.errors import QuantkitError, UnsupportedModel, some
-from quantkit.formats import compressed_tensors
-from quantkit.grids import IntGrid
+from quantkit.formats import compressed_tensors, declaration
 from quantkit.hardware import GIB, calibration_dtype
 from quantkit.model import gpt2
 from quantkit.model.checkpoint import Checkpoint
@@ -36,6 +33,8 @@ class Plan:
     treatments: dict[str, Treatment]  # by name on disk
     sample: Sample | None
     notes: list[str]
+    verdicts: dict[str, engines.Verdict]
+    config: dict[str, Any]  # of the result
 
     @property
     def corrects_drift(self) -> bool:
@@ -54,20 +53,11 @@ class Plan:
         return [compressed_tensors.layout(*shape, self.treatments[key].grid) for key, shape in self.shapes.items()]
 
     @cached_property
-    def targets(self) -> dict[IntGrid, list[str]]:
-        """The Linears of each grid, under their names in memory and on disk: readers go by either."""
-        names: dict[IntGrid, dict[str, None]] = defaultdict(dict)
-        for index, tree in enumerate(self.trees):
-            for name in tree.shapes:
-                key = self.model.linear_key(index, name)
-                names[self.treatments[key].grid] |= dict.fromkeys([key, self.model.path(index, name)])
-        return {grid: list(found) for grid, found in names.items()}
-
-    @cached_property
     def carried(self) -> list[list[str]]:
         """The tensors outside the layers, in shards of about 1 GiB."""
         model = self.model
-        in_layers = {model.key(index, name) for index in range(len(self.trees)) for name in model.layer_entries(index)}
+        sources = model.names.sources.items()
+        in_layers = {key for name, keys in sources if name.startswith(f"{model.prefix}.") for key in keys}
         shards: list[list[str]] = []
         room = 0
         for name in sorted(model.checkpoint.tensors.keys() - in_layers):
@@ -80,24 +70,10 @@ class Plan:
         return shards
 
     @cached_property
-    def unquantized(self) -> list[str]:
-        """Each Linear that stays as it is, under both its names."""
-        model = self.model
-        names = set()
-        for name, module in model.module.named_modules():
-            key = model.stored.get(f"{name}.weight", name).removesuffix(".weight")
-            if isinstance(module, nn.Linear) and key not in self.shapes:
-                names |= {name} if f"{name}.weight" in model.borrowed else {name, key}
-        for key in model.checkpoint.tensors.keys() - set(model.stored.values()):
-            if key.endswith(".weight") and len(model.checkpoint.tensors[key].shape) == 2:
-                names.add(key.removesuffix(".weight"))
-        return sorted(names)
-
-    @cached_property
     def sizes(self) -> dict[str, Any]:
         tensors = self.model.checkpoint.tensors
         packed = sum(entry.nbytes for layout in self.layouts for entry in layout.values())
-        replaced = [tensors[f"{name}.weight"] for name in self.shapes]
+        replaced = quantized_entries(self.model, self.trees)
         source, weights = sum(entry.nbytes for entry in tensors.values()), sum(e.numel for e in tensors.values())
         output = source - sum(entry.nbytes for entry in replaced) + packed
         quantized = sum(entry.numel for entry in replaced)
@@ -113,8 +89,16 @@ class Plan:
 def quantized_shapes(model: StreamedModel, trees: list[LayerTree]) -> dict[str, tuple[int, int]]:
     """The shape of each Linear to quantize, by its name on disk."""
     return {
-        model.linear_key(index, name): shape for index, tree in enumerate(trees) for name, shape in tree.shapes.items()
+        part.key: (len(part.rows), columns)
+        for index, tree in enumerate(trees)
+        for name, (_, columns) in tree.shapes.items()
+        for part in model.parts(index, name)
     }
+
+
+def quantized_entries(model: StreamedModel, trees: list[LayerTree]) -> list[Entry]:
+    paths = (model.path(index, name) for index, tree in enumerate(trees) for name in tree.shapes)
+    return [model.names.entries[f"{path}.weight"] for path in paths]
 
 
 def stream(checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool) -> StreamedModel:
@@ -132,14 +116,9 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     trees = probe(model)
     shapes = quantized_shapes(model, trees)
 
-    # Loaders round scales to the model's type, so that is the type to choose them in.
-    declared = source.config.get("dtype") or source.config.get("torch_dtype")
-    stored = model.checkpoint.tensors[f"{next(iter(shapes))}.weight"].dtype
-    dtype = _FLOATS.get(str(declared or stored).removeprefix("torch."), torch.float32)
-    treatments, group_size = rules.assign(recipe, model, trees, dtype)
+    treatments, group_size = rules.assign(recipe, model, trees, _scale_type(model, trees))
     if recipe.group_size is None and group_size != compressed_tensors.ENGINE_GROUPS[0]:
         notes.append(f"The group size is {group_size}, because 128 does not divide the model's widths.")
-    notes += compressed_tensors.engine_warnings(treatment.grid for treatment in treatments.values())
     methods = {treatment.method for treatment in treatments.values()}
     effort = recipe.effort or ("balanced" if "gptq" in methods else "fast")
     settled: dict[str, Any] = {"group_size": group_size, "effort": effort}
@@ -158,8 +137,13 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     elif recipe.dataset or effort != "fast":
         notes.append("rtn uses no calibration data, so it reads no data set and is the same at every effort.")
 
-    # Unasked, rotation must cost no bytes, leave skipped tensors alone, and gain more than re-rounding the head loses.
-    free = not model.tied and len(treatments) == len(shapes) and min(t.grid.bits for t in treatments.values()) < 6
+    # Unasked, rotation must cost no bytes, leave skipped tensors and routers alone, and gain more than re-rounding
+    # the head loses.
+    free = (
+        not (model.tied or model.experts)
+        and len(treatments) == len(shapes)
+        and min(t.grid.bits for t in treatments.values()) < 6
+    )
     wanted = (sample and effort == "best" and free) if recipe.rotate is None else recipe.rotate
     view = _rotated(model, trees, recipe, trust_remote_code) if wanted else None
     settled["rotate"] = view is not None
@@ -169,12 +153,21 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         model = stream(view, device, trust_remote_code)
         trees = probe(model)
 
-    for index, tree in enumerate(trees):
-        chosen = {name: treatments.get(model.linear_key(index, name)) for name in tree.shapes}
-        trees[index] = rules.regroup(tree, chosen)
+    trees = rules.regroup(model, trees, treatments)
     if copies := source.other_files()[1]:
         notes.append(f"Other copies of the weights are left out: {some(map(str, copies))}.")
-    return Plan(model, trees, recipe.model_copy(update=settled), treatments, sample, notes)
+    grids = {key: treatment.grid for key, treatment in treatments.items()}
+    verdicts, config = engines.verdicts(model, trees, grids), model.checkpoint.config
+    declared = compressed_tensors.config(declaration.targets(model, trees, grids), declaration.ignore(model, trees))
+    config = config | engines.safeguards(config, verdicts, recipe.engine) | {"quantization_config": declared}
+    return Plan(model, trees, recipe.model_copy(update=settled), treatments, sample, notes, verdicts, config)
+
+
+def _scale_type(model: StreamedModel, trees: list[LayerTree]) -> torch.dtype:
+    """Loaders round scales to the model's type, so that is the type to choose them in."""
+    config = model.checkpoint.config
+    declared = config.get("dtype") or config.get("torch_dtype") or quantized_entries(model, trees)[0].dtype
+    return _FLOATS.get(str(declared).removeprefix("torch."), torch.float32)
 
 
 def _rotated(

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from quantkit import __version__, kernels
+from quantkit import __version__, engines, kernels
 from quantkit.errors import QuantkitError, some
+from quantkit.formats import declaration
 from quantkit.grids import count_schemes
 from quantkit.hardware import pick_device, working_on
 from quantkit.loopers import calibrated, datafree
@@ -94,7 +95,9 @@ def _summary(plan: Plan) -> dict[str, Any]:
         "schemes": count_schemes(treatment.grid for treatment in plan.treatments.values()),
         "data": data,
         **plan.sizes,
-        "unquantized": plan.unquantized,
+        "unquantized": declaration.unquantized(model, plan.trees),
+        "engines": engines.describe(plan.verdicts),
+        "loader": model.loader,
         "notes": plan.notes,
         "device": torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu",
         "kernels": kernels.on(model.device).NAME,
@@ -113,4 +116,10 @@ def _run(plan: Plan, work: Work, max_memory: float | None, progress: Progress) -
     progress.stage("Quantizing", len(plan.trees), len(plan.trees))
     modules = [module for step in sorted(work.records) for module in work.records[step]["modules"]]
     fallbacks = {module["name"]: module["fallback"] for module in modules if module["fallback"]}
-    return {"batch_tokens": work.batch_tokens, "fallbacks": fallbacks, "modules": modules}
+    experts = {module["name"].rpartition(".")[0]: module["tokens"] for module in modules if "tokens" in module}
+    return {
+        "batch_tokens": work.split.batch_tokens,
+        "fallbacks": fallbacks,
+        "tokens_per_expert": experts,
+        "modules": modules,
+    }

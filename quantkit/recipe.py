@@ -89,6 +89,9 @@ class Recipe(DataOptions):
     method: Method = "gptq"
     effort: Effort | None = None
     format: Literal["compressed-tensors"] = "compressed-tensors"
+    engine: Annotated[Literal["transformers", "vllm", "sglang"], BeforeValidator(lambda v: str(v).lower())] | None = (
+        None
+    )
     bits: Bits = 4
     group_size: GroupSize | None = None
     symmetric: bool = True

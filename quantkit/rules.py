@@ -2,7 +2,7 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from math import gcd
@@ -14,7 +14,7 @@ from quantkit.errors import QuantkitError, grid_in_words, some
 from quantkit.formats.compressed_tensors import ENGINE_GROUPS
 from quantkit.grids import IntGrid
 from quantkit.model.stream import StreamedModel
-from quantkit.model.tree import InputGroup, LayerTree
+from quantkit.model.tree import LayerTree, with_seconds
 from quantkit.processors import Treatment
 from quantkit.recipe import PER_CHANNEL, SPAN, Recipe, Rule
 
@@ -25,7 +25,12 @@ def assign(
     recipe: Recipe, model: StreamedModel, trees: list[LayerTree], dtype: torch.dtype
 ) -> tuple[dict[str, Treatment], int]:
     """The treatment of each Linear that is not skipped, by its name on disk, and the recipe's own group size."""
-    places = {model.linear_key(index, name): (index, name) for index, tree in enumerate(trees) for name in tree.shapes}
+    places = {
+        part.key: (index, name)
+        for index, tree in enumerate(trees)
+        for name in tree.shapes
+        for part in model.parts(index, name)
+    }
     base = recipe.model_dump(include={"method", "bits", "symmetric"}) | {"skip": False}
     settings: dict[str, dict[str, Any]] = {key: dict(base) for key in places}
     for number, rule in enumerate(recipe.rules or (), 1):
@@ -52,7 +57,10 @@ def assign(
         treatments[key] = Treatment(method, grid)
     for index, tree in enumerate(trees):
         for names in _fused(tree):
-            _check_fused([model.linear_key(index, name) for name in names], treatments)
+            _check_fused([model.parts(index, name)[0].key for name in names], treatments)
+        for group in (group for group in tree.groups if group.experts):
+            names = [each.first for each in with_seconds([group])]
+            _check_experts([part.key for name in names for part in model.parts(index, name)], treatments)
     return treatments, default
 
 
@@ -120,20 +128,38 @@ def _check_fused(keys: list[str], treatments: dict[str, Treatment]) -> None:
         )
 
 
-def regroup(tree: LayerTree, treatments: dict[str, Treatment | None]) -> LayerTree:
+def _check_experts(keys: list[str], treatments: dict[str, Treatment]) -> None:
+    if odd := [key for key in keys if treatments.get(key) != treatments.get(keys[0])]:
+        raise QuantkitError(
+            f"Engines take one scheme for all experts of a layer, but the rules treat {keys[0]} and {odd[0]} "
+            "differently. Give them one rule, with match: experts."
+        )
+
+
+def regroup(model: StreamedModel, trees: list[LayerTree], treatments: Mapping[str, Hashable]) -> list[LayerTree]:
+    """The trees of what is quantized, given each Linear's treatment by its name on disk."""
+    return [
+        _regroup(tree, {name: treatments.get(model.parts(index, name)[0].key) for name in tree.shapes})
+        for index, tree in enumerate(trees)
+    ]
+
+
+def _regroup(tree: LayerTree, treatments: dict[str, Hashable]) -> LayerTree:
     """The tree with one treatment for each group, given each Linear's by its name within the layer.
 
-    An absorber scales the input of every reader, so a group that comes apart loses it. A skipped Linear absorbs
-    nothing, which leaves its tensors as they are.
+    An absorber scales the input of every reader, so it is lost if they are not all treated alike. A skipped Linear
+    absorbs nothing, which leaves its tensors as they are.
     """
     skipped = {name: SKIPPED for name, treatment in treatments.items() if treatment is None}
     groups = []
     for group in tree.groups:
-        parts: dict[Treatment | None, dict[str, int]] = defaultdict(dict)
+        parts: dict[Hashable, dict[str, int]] = defaultdict(dict)
         for name, rows in group.linears.items():
             parts[treatments[name]][name] = rows
-        absorber = group.absorber
-        if len(parts) > 1 or (absorber and absorber.module in skipped):
-            absorber = None
-        groups += [InputGroup(group.columns, linears, absorber) for treatment, linears in parts.items() if treatment]
+        readers = {
+            treatments[name] for other in tree.groups if other.absorber == group.absorber for name in other.linears
+        }
+        if group.absorber and (len(readers) > 1 or group.absorber.module in skipped):
+            group = replace(group, absorber=None, riders=())
+        groups += [replace(group, linears=linears) for treatment, linears in parts.items() if treatment]
     return replace(tree, groups=tuple(groups), dense=tree.dense | skipped)

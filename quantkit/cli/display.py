@@ -10,7 +10,7 @@ from typing import Any
 import rich.progress
 from rich.console import Console
 
-from quantkit.errors import grid_in_words
+from quantkit.errors import ENGINES, grid_in_words
 from quantkit.progress import Progress
 
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
@@ -46,6 +46,18 @@ def grids(schemes: list[dict[str, Any]]) -> str:
     if len(schemes) == 1:
         return grid_in_words(schemes[0])
     return "; ".join(f"{grid_in_words(scheme)} ({scheme['linears']} Linears)" for scheme in schemes)
+
+
+def engines(verdicts: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:
+    facts = []
+    for name, verdict in verdicts.items():
+        words = {True: "loads it", False: "will not load it", None: "not tried with this architecture"}[
+            verdict["loads"]
+        ]
+        if sizes := verdict["tensor_parallel"]:
+            words += f"; tensor parallel {', '.join(map(str, sizes))}"
+        facts.append((ENGINES[name], words + (f" ({verdict['reason']})" if verdict["reason"] else "")))
+    return facts
 
 
 def data(sample: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from quantkit.cli import display, options
 def command(
     model: options.Model, trust_remote_code: options.TrustRemoteCode = False, json: options.Json = False
 ) -> None:
-    """Show a model's size, bits per weight and module tree."""
+    """Show a model's size, bits per weight, module tree, and which engines load it."""
     result = quantkit.inspect(model, trust_remote_code=trust_remote_code)
     if json:
         display.print_json(result)
@@ -22,7 +22,9 @@ def command(
     if quantized := result["quantization"]:
         real = f"{quantized['bits_per_weight']:.2f} bits for each quantized weight"
         facts += [("Quantized", f"{quantized['format']}, {display.grids(quantized['schemes'])}; {real}")]
-        facts += [("Note", note) for note in quantized["notes"]]
+    elif result["engines"]:
+        facts.append(("Engines", "for what `quantize` would write by default:"))
+    facts += display.engines(result["engines"])
     if result["unsupported"]:
         facts.append(("Note", result["unsupported"]))
     display.print_facts(display.results, facts)
@@ -33,7 +35,10 @@ def command(
             balance = f"balanced into {absorber['module']} ({absorber['kind']})" if absorber else "no absorber"
             branch = tree.add(f"Input {number}: {balance}")
             for name, (rows, columns) in group["linears"].items():
-                branch.add(f"{name}  {rows} x {columns}" + ", adds to the residual stream" * (name in kind["writers"]))
+                experts = f"{group['experts']} experts of " * bool(group["experts"])
+                branch.add(
+                    f"{name}  {experts}{rows} x {columns}" + ", adds to the residual stream" * (name in kind["writers"])
+                )
         for name, reason in kind["dense"].items():
             tree.add(f"{name} stays as it is: {reason}")
         display.results.print(tree, soft_wrap=False)

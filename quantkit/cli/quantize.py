@@ -35,6 +35,10 @@ def command(
         ),
     ] = None,
     format: Annotated[str | None, Option(help="compressed-tensors (default).", rich_help_panel=_RECIPE)] = None,
+    engine: Annotated[
+        str | None,
+        Option(help="transformers, vllm or sglang: stop unless it loads the result.", rich_help_panel=_RECIPE),
+    ] = None,
     recipe: Annotated[
         str | None, Option(help="A YAML file or a recipe's name. Options take precedence.", rich_help_panel=_RECIPE)
     ] = None,
@@ -87,6 +91,7 @@ class _Display(display.Bar):
             ("Device", f"{summary['device']} ({summary['kernels']} kernels)"),
             ("Size", _sizes(summary)),
             ("Output", f"{summary['output']} ({recipe['format']})"),
+            *display.engines(summary["engines"]),
         ]
         display.print_facts(display.messages, facts)
         for note in summary["notes"]:
@@ -114,6 +119,12 @@ def _summarize(report: dict[str, Any]) -> None:
         ("Size", _sizes(report)),
         ("Worst error", f"{worst['error']:.2%} in {worst['name']}"),
         ("Fallbacks", f"{len(fallbacks)} of {report['linears']}: {some(fallbacks)}" if fallbacks else "none"),
-        ("Load with", f"transformers.AutoModelForCausalLM.from_pretrained({report['output']!r})"),
     ]
+    if tokens := sorted(report["tokens_per_expert"].values()):
+        spread = f"{tokens[0]:,} to {tokens[-1]:,} tokens each, median {tokens[len(tokens) // 2]:,}"
+        facts.append(("Experts", f"{len(tokens):,}: {spread}; {tokens.count(0):,} had none"))
+    if report["engines"]["transformers"]["loads"]:
+        facts.append(("Load with", f"transformers.{report['loader']}.from_pretrained({report['output']!r})"))
+    else:
+        facts += display.engines(report["engines"])
     display.print_facts(display.results, facts)

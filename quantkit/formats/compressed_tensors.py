@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -61,18 +62,8 @@ def config(targets: dict[IntGrid, list[str]], ignore: Iterable[str]) -> dict[str
         "quantization_status": "compressed",
         "format": FORMAT,
         "config_groups": groups,
-        "ignore": sorted(ignore),
+        "ignore": list(ignore),
     }
-
-
-def engine_warnings(grids: Iterable[IntGrid]) -> list[str]:
-    warnings = []
-    for grid in grids:
-        if grid.group_size not in (None, *ENGINE_GROUPS):
-            warnings.append(f"The GPU kernels of vLLM and SGLang take groups of 32, 64 or 128, not {grid.group_size}.")
-        elif grid.bits not in ((4, 8) if grid.symmetric else (4,)):
-            warnings.append("SGLang will not load this result: it takes 4 bits, or 8 bits if symmetric.")
-    return list(dict.fromkeys(warnings))
 
 
 def dense_view(checkpoint: Checkpoint) -> Checkpoint:
@@ -126,7 +117,7 @@ def declared_grids(checkpoint: Checkpoint) -> dict[str, IntGrid]:
     grids = {}
     for module in (name.removesuffix(f".{PACKED}") for name in checkpoint.tensors if name.endswith(f".{PACKED}")):
         # The library's order: the name itself, then patterns, then the class.
-        matches = [module, *(pattern for pattern in patterns if re.match(pattern[3:], module)), "Linear"]
+        matches = chain([module], (pattern for pattern in patterns if re.match(pattern[3:], module)), ["Linear"])
         if (target := next((match for match in matches if match in targets), None)) is None:
             raise QuantkitError(f"The config of {checkpoint.name} gives no scheme for {module}.")
         grids[module] = targets[target]

@@ -81,11 +81,14 @@ def _search(
     groups: tl.tensor, size: tl.tensor, candidates: tl.tensor, low: tl.tensor, high: tl.tensor, GROUPS: tl.constexpr,
     WIDTH: tl.constexpr, WHOLE: tl.constexpr,
 ) -> None:  # fmt: skip
-    g = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    matrix = tl.program_id(1).to(tl.int64)
+    g = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)
     live = g < count
+    weights = importance + (matrix * groups + g % groups)[:, None] * size
+    g = g + matrix * count
     k = tl.arange(0, WIDTH)[None, :]
     values = weight + g[:, None] * size + k
-    weights = importance + (g % groups)[:, None] * size + k
+    weights = weights + k
     w = tl.load(values, live[:, None] & (k < size), 0.0)
     h = tl.load(weights, live[:, None] & (k < size), 0.0)
     least = tl.full((GROUPS,), float("inf"), tl.float32)
@@ -106,7 +109,7 @@ def _search(
         total = tl.sum(error, 1)
         winner = tl.where(total < least, candidate, winner)
         least = tl.minimum(total, least)
-        at += count
+        at += count * tl.num_programs(1)
     tl.store(best + g, winner, live)
 
 
@@ -114,22 +117,29 @@ def best_scales(
     weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, low: int, high: int
 ) -> Tensor:
     best = torch.empty(scales.shape[1:], dtype=torch.int64, device=weight.device)
-    size = weight.shape[1] // best.shape[1]
+    size, count = weight.shape[2] // best.shape[2], best[0].numel()
     tile = 2048
     width = min(triton.next_power_of_2(size), tile)
-    _search[(triton.cdiv(best.numel(), tile // width),)](
-        weight.contiguous(), importance.contiguous(), scales, zeros, best, best.numel(), best.shape[1],
+    _search[triton.cdiv(count, tile // width), len(weight)](
+        weight.contiguous(), importance.contiguous(), scales, zeros, best, count, best.shape[2],
         size, len(scales), float(low), float(high), tile // width, width, size <= width, **_OPTIONS,
     )  # fmt: skip
     return best
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group_stride"])
 def _sweep(
     weight: tl.tensor, carry: tl.tensor, feedback: tl.tensor, group: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    codes: tl.tensor, columns: tl.tensor, rows: tl.tensor, stride: tl.tensor, low: tl.tensor, high: tl.tensor,
+    codes: tl.tensor, columns: tl.tensor, rows: tl.tensor, stride: tl.tensor, weight_stride: tl.tensor,
+    feedback_stride: tl.tensor, group_stride: tl.tensor, scale_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
+    matrix = tl.program_id(1).to(tl.int64)
+    weight += matrix * weight_stride
+    codes += matrix * weight_stride
+    carry += matrix * columns * rows
+    feedback += matrix * feedback_stride
+    group += matrix * group_stride
     n = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     lane = tl.arange(0, STEP)
     for start in range(0, columns, STEP):
@@ -140,7 +150,7 @@ def _sweep(
         for done in range(0, start, STEP):
             gain = tl.load(feedback + k * stride + (done + lane)[None, :], k < columns, 0.0)
             target = tl.dot(gain, tl.load(weight + (done + lane)[:, None] * rows + n, n < rows, 0.0), target, "ieee")
-        at = tl.load(group + k, k < columns, 0) * rows + n
+        at = tl.load(group + k, k < columns, 0) * rows + n + matrix * scale_stride
         scale = tl.load(scales + at, live, 1.0)
         zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)
         inverse = 1.0 / scale
@@ -161,9 +171,10 @@ def sweep(
     scales: Tensor, zeros: Tensor | None, codes: Tensor, low: int, high: int,
 ) -> None:  # fmt: skip
     # With few rows the time is one program's latency; with many it is the total work, which one warp does with less.
-    rows, (step, warps) = 16, (32, 4) if weight.shape[1] <= 8192 else (16, 1)
-    _sweep[(triton.cdiv(weight.shape[1], rows),)](
-        weight, carry, feedback, group, scales, zeros, codes, *weight.shape, feedback.stride(0),
+    rows, (step, warps) = 16, (32, 4) if weight[:, 0].numel() <= 8192 else (16, 1)
+    _sweep[triton.cdiv(weight.shape[2], rows), len(weight)](
+        weight, carry, feedback, group, scales, zeros, codes, *weight.shape[1:], feedback.stride(1),
+        *(tensor.stride(0) for tensor in (weight, feedback, group, scales)),
         float(low), float(high), rows, step, num_warps=warps, num_stages=1, **_OPTIONS,
     )  # fmt: skip
 

@@ -1,5 +1,7 @@
 """Each kernel in plain torch: the path without Triton, and the oracle that the Triton kernels are tested against."""
 
+from itertools import product
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -24,22 +26,22 @@ def add_gram(total: Tensor, x: Tensor) -> None:
 def best_scales(
     weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, low: int, high: int
 ) -> Tensor:
-    """For each group, the index `[N, G]` of the candidate with the least `sum(importance * error ** 2)`.
+    """For each group, the index `[B, N, G]` of the candidate with the least `sum(importance * error ** 2)`.
 
-    weight `[N, K]`, importance `[K]`, scales and zeros `[candidates, N, G]`; all float32.
+    weight `[B, N, K]`, importance `[B, K]`, scales and zeros `[candidates, B, N, G]`; all float32.
     """
-    groups = weight.unflatten(1, (scales.shape[2], -1))
-    root = importance.sqrt().view(groups.shape[1:])
+    groups = weight.unflatten(2, (scales.shape[3], -1))
+    roots = importance.sqrt().view(-1, *groups.shape[2:])
     errors = torch.empty_like(scales)
-    step = max(1, (1 << (17 if weight.is_cpu else 25)) // weight.shape[1])  # rows that stay in cache
-    for start in range(0, len(weight), step):
+    step = max(1, (1 << (17 if weight.is_cpu else 25)) // weight.shape[2])  # rows that stay in cache
+    for matrix, start in product(range(len(weight)), range(0, weight.shape[1], step)):
         rows = slice(start, start + step)
-        for index, scale in enumerate(scales[:, rows, :, None]):
-            exact = groups[rows] / scale
+        for index, scale in enumerate(scales[:, matrix, rows, :, None]):
+            exact = groups[matrix, rows] / scale
             if zeros is not None:
-                exact += zeros[index, rows, :, None]
-            miss = exact.round().clamp_(low, high).sub_(exact).mul_(root)
-            torch.linalg.vector_norm(miss, dim=2, out=errors[index, rows])
+                exact += zeros[index, matrix, rows, :, None]
+            miss = exact.round().clamp_(low, high).sub_(exact).mul_(roots[matrix])
+            torch.linalg.vector_norm(miss, dim=2, out=errors[index, matrix, rows])
     return errors.mul_(scales.abs()).min(dim=0).indices
 
 
@@ -47,25 +49,27 @@ def sweep(
     weight: Tensor, carry: Tensor, feedback: Tensor, group: Tensor,
     scales: Tensor, zeros: Tensor | None, codes: Tensor, low: int, high: int,
 ) -> None:  # fmt: skip
-    """Round a block of B columns in order, each taking in the errors of those before it.
+    """In each of B matrices, round a block of C columns in order, each taking in the errors of those before it.
 
-    Columns lie along the first axis: weight, carry and codes are `[B, N]`, scales and zeros `[G, N]`, and
-    `group[k]` is column k's row of those. Column k rounds `weight[k] + carry[k] + sum(feedback[k, j] * error[j])`
-    over j < k. Fills `codes`, turns `weight` into the errors, and uses up `carry`.
+    Columns come before rows: weight, carry and codes are `[B, C, N]`, scales and zeros `[B, G, N]`, and in each
+    matrix `group[k]` is column k's row of those. Column k rounds `weight[k] + carry[k] + sum(feedback[k, j] *
+    error[j])` over j < k. Fills `codes`, turns `weight` into the errors, and uses up `carry`.
     """
-    steps = scales[group]
-    offset = None if zeros is None else zeros[group]
+    place = torch.arange(len(weight), device=weight.device)[:, None], group
+    steps = scales[place].split(1, 1)
+    offset = None if zeros is None else zeros[place]
     target = carry.add_(weight)
-    for start in range(0, len(weight), 32):
-        stop = min(start + 32, len(weight))
-        target[start:stop].addmm_(feedback[start:stop, :start], weight[:start])
+    targets, errors, gains = (tensor.split(1, 1) for tensor in (target, weight, feedback))
+    for start in range(0, len(steps), 32):
+        stop = min(start + 32, len(steps))
+        target[:, start:stop] += feedback[:, start:stop, :start] @ weight[:, :start]
         for k in range(start, stop):
-            level = target[k].addmv_(weight[start:k].T, feedback[k, start:k]).div_(steps[k]).round_()
+            level = targets[k].add_(gains[k][..., start:k].bmm(weight[:, start:k])).div_(steps[k]).round_()
             if offset is None:
                 level.clamp_(low, high)
             else:
-                level.add_(offset[k]).clamp_(low, high).sub_(offset[k])
-            weight[k].addcmul_(level, steps[k], value=-1)
+                level.add_(offset[:, k, None]).clamp_(low, high).sub_(offset[:, k, None])
+            errors[k].addcmul_(level, steps[k], value=-1)
     codes.copy_(target if offset is None else target + offset)
 
 

@@ -10,8 +10,9 @@ from quantkit.hardware import GIB, device_memory
 from quantkit.loopers import sensitivity
 from quantkit.loopers.capture import Capture, reference_width
 from quantkit.loopers.layer import Layer
-from quantkit.loopers.work import Work
-from quantkit.model.activations import Activations, Batch, advance, bytes_per_token, make_batches
+from quantkit.loopers.packing import packed, restore, unfolded
+from quantkit.loopers.work import Split, Work
+from quantkit.model.activations import Activations, Batch, advance, bytes_per_token, make_batches, state_width
 from quantkit.plan import Plan
 from quantkit.progress import Progress
 
@@ -20,43 +21,64 @@ from quantkit.progress import Progress
 SNAPSHOT_BYTES_PER_SECOND = 20e6
 ONE_PASS_PADDING = 2.5  # several batches take this many times the work of one, so up to here padding is cheaper
 SMALL_BATCH = 16384  # tokens; beyond a few batches, larger ones save no passes
+MOST_SOLVER_NUMBERS = {"cpu": 1 << 24, "cuda": 1 << 29}  # larger chunks of experts are no faster
 
 
 def run(plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, progress: Progress) -> None:
     model, length, tokens = plan.model, max(map(len, rows)), sum(map(len, rows))
     room = device_memory(model.device, max_memory) - _solver_bytes(plan)
+    numbers = work.split.solver_numbers or _solver_numbers(plan, room)
+    room -= numbers * _copies(plan) * 4
     per_token, streams = bytes_per_token(model, length), 1 + plan.corrects_drift
     if plan.corrects_drift:  # the references, and the residual stream beside them
         per_token += (max(map(reference_width, plan.trees)) + 2 * model.width) * model.dtype.itemsize
-    if not work.batch_tokens:
-        # A power of two, so that small changes in free memory do not change the split, and with it the bytes.
-        fits = 1 << (max(room // per_token, 1).bit_length() - 1)
+    if not work.split.batch_tokens:
+        fits = _power_of_two(room // per_token)
         if 4 * fits < tokens:
-            spare = room - streams * tokens * model.width * model.dtype.itemsize
-            fits = min(fits, SMALL_BATCH, 1 << (max(spare // per_token, 4096).bit_length() - 1))
-        work.batch_tokens = max(length, min(fits, 1 << int(ONE_PASS_PADDING * tokens).bit_length()))
+            spare = room - streams * tokens * state_width(model) * model.dtype.itemsize
+            fits = min(fits, SMALL_BATCH, _power_of_two(max(spare // per_token, 4096)))
+        work.split = Split(max(length, min(fits, 1 << int(ONE_PASS_PADDING * tokens).bit_length())), numbers)
     while True:
-        batches = make_batches(rows, work.batch_tokens, model.device, ONE_PASS_PADDING)
+        batches = make_batches(rows, work.split.batch_tokens, model.device, ONE_PASS_PADDING)
         largest = max(batch.ids.numel() for batch in batches)
         try:
             if plan.measures_sensitivity:
                 sensitivity.measure(plan, work, rows, room, progress)
             return _loop(plan, work, batches, Activations(model, room - largest * per_token, work.scratch), progress)
         except torch.OutOfMemoryError:
-            if largest <= length and room <= 0:
+            if largest <= length and room <= 0 and work.split.solver_numbers <= 1:
                 raise
         work.flush()
-        work.batch_tokens, room = max(length, largest // 2), room // 2 if largest > length else 0
-        progress.note(f"Out of memory. Going on with batches of at most {work.batch_tokens:,} tokens.")
+        numbers, room = (work.split.solver_numbers // 2, room // 2) if largest > length else (1, 0)
+        work.split = Split(max(length, largest // 2), max(numbers, 1))
+        progress.note(f"Out of memory. Going on with batches of at most {work.split.batch_tokens:,} tokens.")
+
+
+def _power_of_two(size: int) -> int:
+    """Rounded down, so that small changes in free memory do not change the split, and with it the bytes."""
+    return 1 << (max(size, 1).bit_length() - 1)
+
+
+def _copies(plan: Plan) -> int:
+    """How many times the solver holds a Hessian and its weights in float32."""
+    return 5 if plan.corrects_drift else 3
 
 
 def _solver_bytes(plan: Plan) -> int:
-    """Four copies of a layer, a few of the largest Hessian and of its weights in float32, and some slack."""
-    groups = {(group.columns, group.rows) for tree in plan.trees for group in tree.groups}
-    layer = max(sum(rows * columns for rows, columns in tree.shapes.values()) for tree in plan.trees)
-    solver = (5 if plan.corrects_drift else 3) * 4 * max(columns * (columns + rows) for columns, rows in groups)
-    needed = 4 * layer * plan.model.dtype.itemsize + solver
-    return needed + (GIB // 2 if plan.model.device.type == "cuda" else 0)
+    """The layer, the next one and the codes; the largest group's solver; and some slack. Dense weights are also held
+    decoded."""
+    model, groups = plan.model, [group for tree in plan.trees for group in tree.every_group]
+    dense = max(sum(group.rows * group.columns for group in tree.groups if not group.experts) for tree in plan.trees)
+    layers = (3 + 2 * model.reads_ahead) * model.layer_bytes // 2 + 3 * dense * model.dtype.itemsize // 2
+    solver = _copies(plan) * 4 * max(group.columns * (group.columns + group.rows) for group in groups)
+    return layers + solver + (GIB // 2 if model.device.type == "cuda" else 0)
+
+
+def _solver_numbers(plan: Plan, room: int) -> int:
+    """How many weights and Hessian entries of experts to solve at once."""
+    if not any(group.experts for tree in plan.trees for group in tree.groups):
+        return 1
+    return min(_power_of_two(room // (3 * 4 * _copies(plan))), MOST_SOLVER_NUMBERS[plan.model.device.type])
 
 
 def _loop(plan: Plan, work: Work, batches: list[Batch], hidden: Activations, progress: Progress) -> None:
@@ -66,21 +88,23 @@ def _loop(plan: Plan, work: Work, batches: list[Batch], hidden: Activations, pro
     original = hidden.sibling() if plan.corrects_drift else None
     streams = [hidden, original] if original else [hidden]
     start = work.load_snapshot(streams, len(batches), finished)
-    numbers = len(streams) * sum(batch.ids.numel() for batch in batches) * model.width
+    numbers = len(streams) * sum(batch.ids.numel() for batch in batches) * state_width(model)
     interval, saved = numbers * model.dtype.itemsize / SNAPSHOT_BYTES_PER_SECOND, time.monotonic()
     for index, tensors in model.read_layers(range(start, total)):
         layer = Layer(plan, index, tensors)
         if index < finished:
             progress.stage("Catching up", index - start, finished - start)
-            advance(model, index, layer.source | layer.restore(work.layer_tensors(index)), batches, hidden)
+            restore(layer, work.layer_tensors(index))
+            advance(model, index, layer.source | layer.decoded(*layer.tree.groups), batches, hidden)
             if original:
                 advance(model, index, layer.source, batches, original)
+            del layer
             continue
         progress.stage("Quantizing", index, total)
         measured = sensitivity.Sensitivity(work, index, model) if plan.measures_sensitivity else None
-        Capture(layer, batches, hidden, original, measured).run()
+        Capture(layer, batches, hidden, original, measured, work.split.solver_numbers).run()
         modules = layer.report()
-        work.commit_layer(index, layer.packed(), layer.unfolded(), partial(progress.layer_finished, index), modules)
+        work.commit_layer(index, packed(layer), unfolded(layer), partial(progress.layer_finished, index), modules)
         del layer
         if index + 1 < total and time.monotonic() - saved > interval:
             work.save_snapshot(streams, len(batches), index + 1)

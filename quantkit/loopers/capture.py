@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantkit.errors import QuantkitError
-from quantkit.loopers.layer import Layer
+from quantkit.loopers.experts import Arrivals, ExpertSolver
+from quantkit.loopers.layer import Inputs, Layer
 from quantkit.loopers.sensitivity import Sensitivity
-from quantkit.model.activations import Activations, Batch
+from quantkit.model.activations import PIECE, Activations, Batch, middle_token
+from quantkit.model.handover import State
 from quantkit.model.tree import InputGroup, LayerTree
 from quantkit.processors.drift import Drift
 from quantkit.processors.statistics import Hessian
-
-PIECE = 16384  # tokens at a time, where a step needs a copy of them
 
 
 class _Leave(Exception):
@@ -30,7 +29,8 @@ def writes_stream(tree: LayerTree, group: InputGroup) -> bool:
 
 def reference_width(tree: LayerTree) -> int:
     """How many numbers for each token are kept of the original layer's run."""
-    return sum(group.rows if writes_stream(tree, group) else group.columns for group in tree.groups)
+    widths = (group.rows if writes_stream(tree, group) else group.columns for group in tree.groups)
+    return sum(widths) + sum(2 * group.columns for group in tree.groups if group.experts)
 
 
 class Capture:
@@ -39,19 +39,22 @@ class Capture:
     The last batch to reach a group has it solved and goes on; the others come again. One batch takes one pass.
     With `original`, the hidden states of the unquantized model, each visit follows a run of the unquantized layer.
     That leaves a reference for each group: its input or, if it adds to the residual stream, the stream after it.
+    Experts get their input and the stream before them.
     """
 
     def __init__(
         self, layer: Layer, batches: list[Batch], hidden: Activations, original: Activations | None,
-        sensitivity: Sensitivity | None,
+        sensitivity: Sensitivity | None, solver_numbers: int,
     ) -> None:  # fmt: skip
         self.layer, self.tree, self.model, self.index = layer, layer.tree, layer.plan.model, layer.index
         self.batches, self.hidden, self.original, self.sensitivity = batches, hidden, original, sensitivity
+        self.solver_numbers, self.arrivals = solver_numbers, Arrivals(batches, hidden.sibling())
         self.exact = self.model.cast(self.index, layer.source)
         self.running = dict(self.exact)
         self.pending: list[InputGroup] = []
         self.queue = deque(range(len(batches)))
         self.references: dict[str, Tensor] = {}
+        self.streams: dict[str, Any] = {}
         self.advanced: set[int] = set()  # batches whose original has passed the layer
         self.stream: Any = None
         self._start_group()
@@ -64,7 +67,8 @@ class Capture:
     def run(self) -> None:
         for group in self.tree.groups:
             if self.layer.treatment(group.first).method == "rtn":
-                self.running |= self.layer.solve(group)
+                self.layer.round(group)
+                self.running |= self.layer.decoded(group)
             else:
                 self.pending.append(group)
         with self.model.holding(self.index, self.running):
@@ -81,10 +85,11 @@ class Capture:
         if self.pending:
             raise self.model.unsupported(f"the data did not reach every Linear of layer {self.index}")
 
-    def _forward(self, number: int, states: Activations) -> Tensor:
+    def _forward(self, number: int, states: Activations) -> State:
         state = states[number]
         # Before the first layer both streams are the same, so any common start will do.
-        self.stream = 0 if state is None or self.original is None else self.batches[number].tokens(state).clone()
+        followed = state and self.original is not None and self.tree.writers
+        self.stream = self.batches[number].tokens(state[0]).clone() if followed else 0
         try:
             return self.model.run_layer(self.index, self.batches[number].ids, state)
         finally:
@@ -104,7 +109,7 @@ class Capture:
         module = self.model.layers[self.index].get_submodule
         with ExitStack() as hooks:
             for group in self.pending:
-                hooks.enter_context(module(group.first).register_forward_pre_hook(partial(before, group)))
+                hooks.enter_context(module(group.inlet).register_forward_pre_hook(partial(before, group)))
             for name in self.tree.writers if self.original is not None else ():
                 hooks.enter_context(module(name).register_forward_hook(partial(add, name)))
             yield
@@ -114,7 +119,7 @@ class Capture:
         others = len(self.batches) - 1
         wanted = {group.first: group for group in self.pending[: 1 + (self.arrived == others) if others else None]}
         last = len(wanted) == len(self.pending)
-        self.references = {}
+        self.references, self.streams = {}, {}
 
         def keep(name: str, reference: Tensor) -> None:
             self.references[name] = reference
@@ -123,6 +128,8 @@ class Capture:
 
         def before(group: InputGroup, _: nn.Module, args: tuple[Any, ...]) -> None:
             if group.first in wanted and not writes_stream(self.tree, group):
+                if group.experts:
+                    self.streams[group.first] = self.stream
                 keep(group.first, self.batches[number].tokens(args[0]).clone())
 
         def after(name: str) -> None:
@@ -136,19 +143,33 @@ class Capture:
         self.model.put(self.index, self.running)
 
     def _arrive(self, group: InputGroup, linear: Any, args: tuple[Any, ...]) -> None:
-        self._accumulate(group, linear, self.batches[self.queue[0]].tokens(args[0]))
+        tokens = self.batches[self.queue[0]].tokens
+        if group.experts:
+            self._route(group, *map(tokens, args))
+        else:
+            self._accumulate(group, linear, tokens(args[0]))
         self.arrived += 1
-        if self.arrived < len(self.batches) or self.hessian is None:
+        if self.arrived < len(self.batches):
             raise _Leave
-        hessian, drift = self.hessian.finish(), self.drift
-        self._start_group()
-        if not hessian.diagonal().isfinite().all():
-            raise QuantkitError(f"The input of {self.layer.module(group.first)} holds NaN or Inf. Check the model.")
         outputs = self.sensitivity.outputs(group) if self.sensitivity else None
-        solved = self.layer.solve(group, hessian, drift, outputs)
-        self.running |= solved
+        if self.hessian is None:
+            ExpertSolver(self.layer, group, self.arrivals).run(self.solver_numbers, outputs)
+            self.arrivals.clear()
+        else:
+            self.layer.solve(group, Inputs(self.hessian.finish(), self.drift, outputs))
+        self._start_group()
+        self.running |= (solved := self.layer.decoded(group))
         self.model.put(self.index, solved)
         self.pending.remove(group)
+
+    def _route(self, group: InputGroup, x: Tensor, chosen: Tensor, gains: Tensor) -> None:
+        batch, gap = self.batches[self.queue[0]], None
+        before = self.streams.pop(group.first, None)
+        if isinstance(before, Tensor) and group.inlet in self.tree.writers:
+            gap = (before - self.stream).div_(self.tree.writers[group.inlet]).to(x.dtype)
+        weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
+        original = self.references.pop(group.first, None)
+        self.arrivals.add(batch, x=x, chosen=chosen, gains=gains, original=original, gap=gap, weights=weights)
 
     def _accumulate(self, group: InputGroup, linear: Any, x: Tensor) -> None:
         number, writer = self.queue[0], writes_stream(self.tree, group)
@@ -157,17 +178,16 @@ class Capture:
         if self.original is None:
             self.hessian.add(x)
             return
-        self.drift = self.drift or Drift(linear.weight, of_outputs=writer)
+        self.drift = self.drift or Drift(linear.weight[None], of_outputs=writer)
         reference = self.references.pop(group.first)
         if writer:  # what the Linear would have to put out to bring the stream back to the original's
             reference = (reference - self.stream).div_(self.tree.writers[group.first])
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
-        # The halves share no row, since a row's tokens are not independent. Batches of one row take turns.
-        starts = batch.lengths.cumsum(0) - batch.lengths
-        middle = int(starts[(2 * starts - len(x)).abs().argmin()])
+        middle = middle_token(batch.lengths)  # batches of one row take turns
         for start, stop in pairwise([*range(0, middle, PIECE), *range(middle, len(x), PIECE), len(x)]):
             part = x[start:stop]
             miss = reference[start:stop] - (nn.functional.linear(part, linear.weight, linear.bias) if writer else part)
+            miss = miss.to(part.dtype)  # some models keep their stream in float32
             if weights is not None:
                 part, miss = part * weights[start:stop], miss.mul_(weights[start:stop])
             self.hessian.add(part)

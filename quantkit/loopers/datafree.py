@@ -3,6 +3,7 @@
 from functools import partial
 
 from quantkit.loopers.layer import Layer
+from quantkit.loopers.packing import packed
 from quantkit.loopers.work import Work
 from quantkit.plan import Plan
 from quantkit.progress import Progress
@@ -13,6 +14,7 @@ def run(plan: Plan, work: Work, progress: Progress) -> None:
         progress.stage("Quantizing", index, len(plan.trees))
         layer = Layer(plan, index, tensors)
         for group in layer.tree.groups:
-            layer.solve(group)
+            layer.round(group)
         modules = layer.report()
-        work.commit_layer(index, layer.packed(), {}, partial(progress.layer_finished, index), modules)
+        work.commit_layer(index, packed(layer), {}, partial(progress.layer_finished, index), modules)
+        del layer

@@ -1,7 +1,8 @@
-"""One layer on its way from source tensors to packed ones."""
+"""One layer on its way from source tensors to quantized ones."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,130 +10,161 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats import compressed_tensors
-from quantkit.model.shards import Entry
-from quantkit.model.stream import require_finite
-from quantkit.model.tree import InputGroup
+from quantkit.model.stream import Weight
+from quantkit.model.tree import Absorber, InputGroup, with_seconds
 from quantkit.plan import Plan
-from quantkit.processors import Problem, Solution, Treatment
+from quantkit.processors import ROUNDED, Problem, Solution, Treatment
 from quantkit.processors.awq import awq
 from quantkit.processors.drift import Drift, most_strength
-from quantkit.processors.folding import fold, storable
+from quantkit.processors.folding import storable
 from quantkit.processors.gptq import gptq
 from quantkit.processors.rtn import rtn
-from quantkit.processors.statistics import relative_error, temper
+from quantkit.processors.statistics import diagonal, energy, temper
+
+ROUNDED_AT_ONCE = 1 << 25  # weights of experts
+SAMPLE_ROWS = 8192  # of all experts, to choose the factors that they share
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What was measured for some matrices of a group."""
+
+    hessian: Tensor
+    drift: Drift | None = None
+    outputs: Tensor | None = None
+
+
+class Decoded:
+    """Solved experts, each decoded when it is needed: a second dense copy might not fit."""
+
+    def __init__(self, chunks: list[Solution], dtype: torch.dtype) -> None:
+        self._matrices, self._dtype = matrices(chunks), dtype
+
+    def __len__(self) -> int:
+        return len(self._matrices)
+
+    def __getitem__(self, expert: int) -> Tensor:
+        solution, place = self._matrices[expert]
+        return solution.weight(place).to(self._dtype)
+
+
+def matrices(chunks: list[Solution]) -> list[tuple[Solution, int]]:
+    return [(solution, place) for solution in chunks for place in range(len(solution.quantized.codes))]
 
 
 class Layer:
-    """Channel factors are folded only in `packed`. Until then the layer runs with its own norms, and with each
+    """Channel factors are folded only when the layer is packed. Until then it runs with its own norms, and with each
     quantized weight divided by its factors, so that inputs computed before a solve stay valid after it."""
 
     def __init__(self, plan: Plan, index: int, tensors: dict[str, Tensor]) -> None:
         self.plan, self.index, self.tree = plan, index, plan.trees[index]
         self.source = tensors
-        self.solved: dict[str, Solution] = {}
-        self._errors: dict[str, Tensor] = {}
-        self._strengths: dict[str, Tensor | None] = {}
+        self.solved: dict[str, list[Solution]] = defaultdict(list)  # experts come in several chunks
+        self.tokens: dict[str, list[int]] = {}  # for each expert of a stack
+        self._factors: dict[Absorber | None, Tensor] = {}
+        self._energies: dict[str, list[Tensor]] = defaultdict(list)  # of each row's error, and of the row
+        self._strengths: dict[str, list[Tensor]] = defaultdict(list)
 
     def module(self, name: str) -> str:
-        """A Linear's name on disk."""
-        return self.plan.model.linear_key(self.index, name)
+        """A Linear's name on disk, or that of the first expert's."""
+        return self.plan.model.parts(self.index, name)[0].key
 
     def treatment(self, name: str) -> Treatment:
         return self.plan.treatments[self.module(name)]
 
-    def solve(
-        self,
-        group: InputGroup,
-        hessian: Tensor | None = None,
-        drift: Drift | None = None,
-        outputs: Tensor | None = None,
-    ) -> dict[str, Tensor]:
-        """Quantize a group of Linears, and give the weights to run the layer with."""
+    def weights(self, group: InputGroup) -> Tensor:
+        """The group's source weights, as a stack of matrices."""
         weights = [self.source[f"{name}.weight"] for name in group.linears]
-        target, strength = torch.cat(weights) if len(weights) > 1 else weights[0], None
+        return (torch.cat(weights) if len(weights) > 1 else weights[0]).view(-1, group.rows, group.columns)
+
+    def round(self, group: InputGroup) -> None:
+        """Quantize a group without data."""
+        for each in with_seconds([group]):
+            for weight in self.weights(each).split(max(1, ROUNDED_AT_ONCE // (each.rows * each.columns))):
+                self._keep(each, Solution(rtn(weight, self.treatment(each.first).grid)), weight, None)
+
+    def share_factors(self, group: InputGroup, pooled: Tensor) -> None:
+        """Choose the one set of factors that the norm before a group of experts can take in, by all tokens' Hessian."""
+        if group.absorber and group.absorber not in self._factors:
+            rows = self.weights(group).flatten(0, 1)
+            solution = self._process(group, rows[None, :: len(rows) // SAMPLE_ROWS | 1], Inputs(pooled))
+            self._factors[group.absorber] = solution.balance  # type: ignore[assignment]
+
+    def solve(self, group: InputGroup, inputs: Inputs, chunk: slice = slice(None)) -> Solution:
+        """Quantize a group, or its next chunk of experts."""
+        if not diagonal(inputs.hessian).isfinite().all():
+            raise QuantkitError(f"The input of {self.module(group.first)} holds NaN or Inf. Check the model.")
+        target = self.weights(group)[chunk]
+        if inputs.drift is not None:
+            most = most_strength(self.plan.recipe.effort, self.treatment(group.first).grid.bits)
+            target, strength = inputs.drift.correct(target, inputs.hessian, most)
+            for name in group.linears:
+                self._strengths[name].append(strength)
+        if (factors := self._factors.get(group.absorber)) is None:
+            solution = self._process(group, target, inputs)
+            if group.absorber and group.absorber.kind != "rows" and solution.balance is not None:
+                self._factors[group.absorber] = solution.balance
+        else:  # another reader of the same norm has chosen
+            scaled = replace(inputs, hessian=(inputs.hessian / factors).div_(factors.T))
+            solution = self._process(replace(group, absorber=None), target * factors, scaled)
+            solution = replace(solution, balance=factors.expand(len(target), -1))
+        self._keep(group, solution, target, inputs.hessian)
+        return solution
+
+    def _process(self, group: InputGroup, target: Tensor, inputs: Inputs) -> Solution:
         treatment, recipe = self.treatment(group.first), self.plan.recipe
-        if hessian is None or self.plan.sample is None:
-            solution = Solution("rtn", rtn(target, treatment.grid))
-        else:
-            if drift is not None:
-                target, strength = drift.correct(target, hessian, most_strength(recipe.effort, treatment.grid.bits))
-            tempered = temper(hessian, self.plan.sample.tokens)
-            problem = Problem(target, tempered, treatment.grid, recipe.damping or 0.0, self._storable(group), outputs)
-            solution = awq(problem) if treatment.method == "awq" else gptq(problem, recipe.effort)
-        start, running = 0, {}
-        for name, count in group.linears.items():
-            self.solved[name] = replace(solution, quantized=solution.quantized.rows(start, start + count))
-            approximation = self.solved[name].weight()
-            self._errors[name] = relative_error(target[start : start + count], approximation, hessian)
-            self._strengths[name] = strength
-            running[f"{name}.weight"] = approximation.to(self.plan.model.dtype)
-            start += count
-        return running
+        tempered = temper(inputs.hessian, self.plan.sample.tokens if self.plan.sample else 0)
+        fit = self._storable(group)
+        problem = Problem(target, tempered, treatment.grid, recipe.damping or 0.0, fit, inputs.outputs)
+        return awq(problem) if treatment.method == "awq" else gptq(problem, recipe.effort)
 
     def _storable(self, group: InputGroup) -> Callable[[Tensor], Tensor] | None:
         if (absorber := group.absorber) is None:
             return None
         earlier = self.solved.get(absorber.module)
-        return partial(
-            storable, absorber, earlier.quantized.scales if earlier else self.source[f"{absorber.module}.weight"]
-        )
+        values = earlier[-1].quantized.scales if earlier else self.source[f"{absorber.module}.weight"][None]
+        return partial(storable, absorber, values, exact=bool(group.riders))
 
-    def packed(self) -> dict[str, Tensor]:
-        """The layer's shard."""
-        kept = {name: tensor for name, tensor in self.source.items() if name.removesuffix(".weight") not in self.solved}
-        scales = {name: solution.quantized.scales for name, solution in self.solved.items()}
-        for group in self.tree.groups:
-            absorber, balance = group.absorber, self.solved[group.first].balance
-            if absorber is None or balance is None:
-                continue
-            if absorber.module in scales:
-                scales[absorber.module] = fold(absorber, scales[absorber.module], balance)
-            for name, offset in ((f"{absorber.module}.weight", absorber.offset), (f"{absorber.module}.bias", 0.0)):
-                if name in kept:
-                    kept[name] = fold(absorber, kept[name], balance, offset)
-        key = partial(self.plan.model.key, self.index)
-        made = {key(name): tensor for name, tensor in kept.items() if tensor is not self.source[name]}
-        for name, solution in self.solved.items():
-            bits = self.treatment(name).grid.bits
-            encoded = compressed_tensors.encode(solution.quantized.with_scales(scales[name]), bits)
-            made |= {f"{self.module(name)}.{suffix}": tensor for suffix, tensor in encoded.items()}
-        require_finite(made)
-        return {key(name): tensor for name, tensor in kept.items()} | made
+    def _keep(self, group: InputGroup, solution: Solution, target: Tensor, hessian: Tensor | None) -> None:
+        start = 0
+        for name, count in group.linears.items():
+            rows = slice(None), slice(start, start + count)
+            self.solved[name].append(part := replace(solution, quantized=solution.quantized[rows]))
+            wanted = target[rows].float()
+            energies = energy(part.weight().sub_(wanted), hessian), energy(wanted, hessian)
+            self._energies[name].append(torch.stack(energies, -1))
+            start += count
+
+    def decoded(self, *groups: InputGroup) -> dict[str, Weight]:
+        """The weights to run these groups with, once they are solved."""
+        weights = {}
+        for group in with_seconds(groups):
+            for name in group.linears:
+                stack = Decoded(self.solved[name], self.plan.model.dtype)
+                weights[f"{name}.weight"] = stack if group.experts else stack[0]
+        return weights
 
     def report(self) -> list[dict[str, Any]]:
-        errors = {name: float(error) for name, error in self._errors.items()}
-        for name, error in errors.items():
-            if not error < float("inf"):
-                raise QuantkitError(f"Quantizing {self.module(name)} gave NaN or Inf. Check that the model is intact.")
-        return [
-            {
-                "name": self.module(name),
-                "shape": list(solution.quantized.codes.shape),
-                "method": solution.method,
-                **self.treatment(name).grid.settings(),
-                "error": errors[name],
-                "drift_strength": None if (strength := self._strengths[name]) is None else float(strength),
-                "balanced": solution.balance is not None,
-                "fallback": solution.fallback,
-            }
-            for name, solution in self.solved.items()
-        ]
-
-    def unfolded(self) -> dict[str, Tensor]:
-        """What `restore` needs besides the shard to run the layer exactly as it ran when it was solved."""
-        state = {f"{name}.scales": solution.quantized.scales for name, solution in self.solved.items()}
-        return state | {f"{name}.balance": s.balance for name, s in self.solved.items() if s.balance is not None}
-
-    def restore(self, stored: dict[str, Entry]) -> dict[str, Tensor]:
-        """The weights that `solve` gave, from the layer's shard and its `unfolded` state."""
-        device, running = self.plan.model.device, {}
-        for name, shape in self.tree.shapes.items():
-            grid = self.treatment(name).grid
-            parts = (stored[f"{self.module(name)}.{suffix}"] for suffix in compressed_tensors.layout(*shape, grid))
-            quantized = compressed_tensors.decode(grid.bits, *(part.read(device) for part in parts))
-            balance = stored[f"{name}.balance"].read(device) if f"{name}.balance" in stored else None
-            quantized = quantized.with_scales(stored[f"{name}.scales"].read(device))
-            solution = Solution(self.treatment(name).method, quantized, balance)
-            running[f"{name}.weight"] = solution.weight().to(self.plan.model.dtype)
-        return running
+        """An entry for each Linear on disk."""
+        entries = []
+        for name, chunks in self.solved.items():
+            treatment, solutions = self.treatment(name), matrices(chunks)
+            energies = torch.cat(self._energies[name]).cpu().numpy()
+            strengths = torch.cat(self._strengths[name]).tolist() if name in self._strengths else None
+            for part in self.plan.model.parts(self.index, name):
+                (solution, place), (missed, whole) = solutions[part.matrix], energies[part.place].sum(0).tolist()
+                if not abs(missed + whole) < float("inf"):
+                    raise QuantkitError(f"Quantizing {part.key} gave NaN or Inf. Check that the model is intact.")
+                rounded = solution.fallbacks.get(place) == ROUNDED
+                entry = {
+                    "name": part.key,
+                    "shape": list(self.plan.shapes[part.key]),
+                    "method": "rtn" if rounded else treatment.method,
+                    **treatment.grid.settings(),
+                    "error": (max(missed, 0) / max(whole, 1e-30)) ** 0.5,
+                    "drift_strength": strengths and strengths[part.matrix],
+                    "balanced": solution.balance is not None and not rounded,
+                    "fallback": solution.fallbacks.get(place),
+                }
+                entries.append(entry | ({"tokens": self.tokens[name][part.matrix]} if name in self.tokens else {}))
+        return entries

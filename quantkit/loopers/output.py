@@ -13,6 +13,7 @@ from quantkit.hardware import host_memory
 from quantkit.loopers import sensitivity
 from quantkit.loopers.files import sync, write_json
 from quantkit.loopers.work import Work, only_cleanup_left, work_folder
+from quantkit.model.activations import state_width
 from quantkit.model.checkpoint import CONFIG, INDEX, files_in, read_json
 from quantkit.plan import Plan
 
@@ -49,7 +50,7 @@ def check_space(output: Path, plan: Plan) -> None:
     needed = plan.sizes["output_bytes"] + sum((source.folder / path).stat().st_size for path in source.other_files()[0])
     if plan.sample:
         needed += sum(layout[compressed_tensors.SCALE].nbytes for layout in plan.layouts)
-        state = plan.sample.tokens * plan.model.width * plan.model.dtype.itemsize
+        state = plan.sample.tokens * state_width(plan.model) * plan.model.dtype.itemsize
         hidden = state * (1 + plan.corrects_drift)
         measured, kept = sensitivity.disk_needs(plan) if plan.measures_sensitivity else (0, 0)
         # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
@@ -85,8 +86,7 @@ def publish(output: Path, plan: Plan, work: Work, report: dict[str, Any]) -> dic
             if str(path) not in ours and not path.match("model*.safetensors"):
                 _copy(output / path, result / path)
     write_json(result / REPORT, report)
-    declared = compressed_tensors.config(plan.targets, plan.unquantized)
-    write_json(result / CONFIG, source.config | {"quantization_config": declared})
+    write_json(result / CONFIG, plan.config)
     sync(result)
     if replacing:
         shutil.rmtree(work.folder / "replaced", ignore_errors=True)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -42,7 +43,16 @@ class Sensitivity:
 
 def _keeps_whole(tree: LayerTree, group: InputGroup, width: int) -> bool:
     """The outputs of an MLP's wide side are close to independent, and their Hessian would be by far the largest."""
-    return group.rows <= 3 * width or group.rows < max(other.rows for other in tree.groups)
+    return _rows(group) <= 3 * width or group.rows < max(other.rows for other in tree.groups)
+
+
+def _rows(group: InputGroup) -> int:
+    """Experts are measured together, at the output of their block."""
+    return (group.second or group).rows
+
+
+def _outlets(group: InputGroup) -> list[str]:
+    return [group.inlet] if group.experts else list(group.linears)
 
 
 def _stride(layers: int) -> int:
@@ -51,7 +61,7 @@ def _stride(layers: int) -> int:
 
 def disk_needs(plan: Plan) -> tuple[int, int]:
     """The bytes that the measurements take, and the most hidden states of all rows that exist at once."""
-    sizes = (g.rows**2 for tree in plan.trees for g in tree.groups if _keeps_whole(tree, g, plan.model.width))
+    sizes = (_rows(g) ** 2 for tree in plan.trees for g in tree.groups if _keeps_whole(tree, g, plan.model.width))
     return 2 * sum(sizes), 2 * _stride(len(plan.trees))
 
 
@@ -64,7 +74,7 @@ def measure(plan: Plan, work: Work, rows: list[Tensor], room: int, progress: Pro
     if all(work.has_sensitivity(index) for index in range(lowest, total)):
         return
     # A backward pass takes about three times the memory of a forward one.
-    batches = make_batches(rows, min(BATCH_TOKENS[model.device.type], work.batch_tokens // 4), model.device)
+    batches = make_batches(rows, min(BATCH_TOKENS[model.device.type], work.split.batch_tokens // 4), model.device)
     room -= 4 * max(batch.ids.numel() for batch in batches) * bytes_per_token(model, batches[0].ids.shape[1])
     room -= model.vocabulary * model.width * model.dtype.itemsize
     stride, store = _stride(total), Activations(model, room, work.scratch)
@@ -123,19 +133,27 @@ def _seed(model: StreamedModel, batches: list[Batch], states: Activations, seed:
     with model.with_head():
         for number, batch in enumerate(batches):
             progress.stage("Scoring the original", number, len(batches))
-            hidden = states[number]
+            hidden = states[number][0]
             gradient = torch.zeros_like(hidden)
             for row, length in enumerate(batch.lengths.tolist()):
                 for part in logit_slices(model, length):
                     with torch.enable_grad():
-                        state = hidden[None, row, part].requires_grad_()
+                        state = model.piece(hidden, row, part).requires_grad_()
                         logits = model.logits(batch.ids[None, row, part], state.clone())[0]
                     chances, windows = logits.softmax(-1, torch.float32), signs.unfold(0, logits.shape[1], 1)
                     picks = torch.randint(len(windows), (len(logits),), generator=generator).to(model.device)
                     noise = windows.index_select(0, picks).mul_(chances.sqrt())
                     noise.addcmul_(chances, noise.sum(1, keepdim=True), value=-1)
-                    gradient[row, part] = torch.autograd.grad(logits, state, noise.to(logits.dtype))[0][0]
-            states[number] = gradient
+                    model.piece(gradient, row, part).copy_(
+                        torch.autograd.grad(logits, state, noise.to(logits.dtype))[0]
+                    )
+            states[number] = [gradient]
+
+
+def _row_sizes(weight: Tensor) -> Tensor:
+    """Squared, and for experts their mean."""
+    matrices = weight.view(-1, *weight.shape[-2:])
+    return torch.stack([matrix.norm(dim=1, dtype=torch.float32) for matrix in matrices]).square_().mean(0)
 
 
 class _Measurement:
@@ -143,28 +161,28 @@ class _Measurement:
         self.model, self.index, self.tree, self.tensors = model, index, tree, tensors
         self.reached: dict[str, Tensor] = {}
         # A row's errors are in proportion to its weights, so its gradient counts by their size.
-        sizes = {name: tensors[f"{name}.weight"].norm(dim=1, dtype=torch.float32) for name in tree.shapes}
-        self.sizes = [torch.cat([sizes[name] for name in group.linears]).square_() for group in tree.groups]
+        weights = ([tensors[f"{name}.weight"] for name in (group.second or group).linears] for group in tree.groups)
+        self.sizes = [torch.cat([*map(_row_sizes, each)]) for each in weights]
         self.tokens: list[list[Tensor]] = [[] for _ in tree.groups]
         self.outputs: list[Any] = [
-            Hessian(group.rows, model.device) if _keeps_whole(tree, group, model.width) else torch.zeros_like(size)
+            Hessian(_rows(group), model.device) if _keeps_whole(tree, group, model.width) else torch.zeros_like(size)
             for group, size in zip(tree.groups, self.sizes, strict=True)
         ]
 
     def run(self, batches: list[Batch], inputs: Activations, gradients: Activations) -> dict[str, Tensor]:
         """Takes `gradients` from the layer's output to its input."""
         with self.model.holding(self.index, self.tensors) as layer, ExitStack() as hooks:
-            for name in self.tree.shapes:
+            for name in chain(*map(_outlets, self.tree.groups)):
                 hooks.enter_context(layer.get_submodule(name).register_forward_hook(partial(self._watch, name)))
             for number, batch in enumerate(batches):
-                state = inputs[number]
+                state = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in inputs[number]]
                 with torch.enable_grad():
-                    start = None if state is None else state.requires_grad_().clone()
-                    output = self.model.run_layer(self.index, batch.ids, start)
-                if output.requires_grad:
-                    output.backward(gradients[number])
-                if state is not None:
-                    gradients[number] = state.grad
+                    outputs = self.model.run_layer(self.index, batch.ids, [tensor.clone() for tensor in state])
+                # Of all that the last layer hands over, only the hidden state has a gradient.
+                pairs = [pair for pair in zip(outputs, gradients[number], strict=False) if pair[0].requires_grad]
+                if pairs:
+                    torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
+                gradients[number] = [torch.zeros_like(t) if t.grad is None else t.grad for t in state]
                 self._add(batch)
         return self._results()
 
@@ -177,7 +195,7 @@ class _Measurement:
 
     def _add(self, batch: Batch) -> None:
         for place, group in enumerate(self.tree.groups):
-            gradient = torch.cat([batch.tokens(self.reached.pop(name)) for name in group.linears], 1)
+            gradient = torch.cat([batch.tokens(self.reached.pop(name)) for name in _outlets(group)], 1)
             squares = gradient.float().square()
             self.tokens[place].append(norms := (squares @ self.sizes[place]).sqrt_())
             shares = torch.where(norms > 0, 1 / norms, 0.0)
@@ -190,13 +208,13 @@ class _Measurement:
         """Scaled to a mean of 1. With few tokens, or no finite gradient, all tokens and outputs come to count alike."""
         results: dict[str, Tensor] = {}
         for group, tokens, sums in zip(self.tree.groups, map(torch.cat, self.tokens), self.outputs, strict=True):
-            outputs = sums.finish() if isinstance(sums, Hessian) else sums
+            outputs = sums.finish()[0] if isinstance(sums, Hessian) else sums
             diagonal = outputs.diagonal() if outputs.ndim == 2 else outputs
             trust = len(tokens) / (len(tokens) + self.model.width)
             outputs *= trust / diagonal.mean()
             diagonal += 1 - trust
             tokens = tokens * (trust / tokens.mean()) + (1 - trust)
             if not (tokens.isfinite().all() & outputs.isfinite().all()):
-                tokens, outputs = torch.ones_like(tokens), outputs.new_ones(group.rows)
+                tokens, outputs = torch.ones_like(tokens), outputs.new_ones(len(outputs))
             results |= {f"{group.first}.tokens": tokens, f"{group.first}.outputs": outputs.bfloat16()}
         return results

@@ -1,6 +1,6 @@
 """The work folder beside the output, which holds a job's finished steps until all are done.
 
-job.json            what the job is, and how its rows are batched
+job.json            what the job is, and how it is split
 model/              the result so far; it has no config.json, so nothing takes it for a model
 step-N.json         says that shard N is finished: its report and the hashes of its files
 step-N.safetensors  what a resumed run needs to run layer N again
@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock, Timeout
@@ -23,10 +23,17 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError, some
 from quantkit.loopers.files import digest, sync, write_json
-from quantkit.model.activations import Activations, read_hidden, write_hidden
+from quantkit.model.activations import Activations, read_state, write_state
 from quantkit.model.shards import Entry, list_shard, write_tensors
 from quantkit.model.stream import require_finite
 from quantkit.plan import Plan
+
+
+class Split(NamedTuple):
+    """How much is done at once. It decides the order of sums, so a resumed run repeats it. 0 until it is chosen."""
+
+    batch_tokens: int = 0
+    solver_numbers: int = 0  # weights and Hessian entries in a chunk of experts
 
 
 def work_folder(output: Path) -> Path:
@@ -70,7 +77,7 @@ class Work:
             (folder / "job.json").unlink(missing_ok=True)
             self._clear()
             self.result.mkdir()
-            self._state = {"job": job, "batch_tokens": 0}
+            self._state = {"job": job, "split": Split()}
             write_json(folder / "job.json", self._state)
         records = {step: _read(folder / f"step-{step}.json") for step in range(self._steps)}
         self.records = {step: record for step, record in records.items() if _intact(folder, record)}
@@ -79,13 +86,12 @@ class Work:
         self._carrying: Future[None] | None = None
 
     @property
-    def batch_tokens(self) -> int:
-        """The most tokens in a batch, or 0 until the looper has chosen."""
-        return self._state["batch_tokens"]
+    def split(self) -> Split:
+        return Split(*self._state["split"])
 
-    @batch_tokens.setter
-    def batch_tokens(self, tokens: int) -> None:
-        self._state["batch_tokens"] = tokens
+    @split.setter
+    def split(self, split: Split) -> None:
+        self._state["split"] = split
         write_json(self.folder / "job.json", self._state)
 
     def shard(self, step: int) -> Path:
@@ -123,7 +129,7 @@ class Work:
 
     def _carry_over(self) -> None:
         model = self._plan.model
-        parameters = {model.stored.get(name) for name in model.parameters}
+        parameters = {model.names.stored.get(name) for name in model.parameters}
         for step, names in enumerate(self._plan.carried, len(self._plan.trees)):
             if step not in self.records:
                 tensors = {name: model.checkpoint.tensors[name].read() for name in names}
@@ -159,8 +165,8 @@ class Work:
         self.flush()
         older = list(self.folder.glob("hidden-*"))
         folder, states = self.folder / f"hidden-{layer}", enumerate(product(streams, range(batches)))
-        paths = [write_hidden(folder, place, hidden[batch]) for place, (hidden, batch) in states]
-        record = {"batch_tokens": self.batch_tokens, "files": {path.name: digest(path) for path in paths}}
+        paths = [write_state(folder, place, hidden[batch]) for place, (hidden, batch) in states]
+        record = {"batch_tokens": self.split.batch_tokens, "files": {path.name: digest(path) for path in paths}}
         write_json(folder / "snapshot.json", record)
         for stale in set(older) - {folder}:
             shutil.rmtree(stale)
@@ -170,9 +176,9 @@ class Work:
         for layer in range(finished, 0, -1):
             folder = self.folder / f"hidden-{layer}"
             record = _read(folder / "snapshot.json")
-            if record.get("batch_tokens") == self.batch_tokens and _intact(folder, record):
+            if record.get("batch_tokens") == self.split.batch_tokens and _intact(folder, record):
                 for place, (hidden, batch) in enumerate(product(streams, range(batches))):
-                    hidden[batch] = read_hidden(folder, place, self._plan.model.device)
+                    hidden[batch] = read_state(folder, place, self._plan.model.device)
                 return layer
         return 0
 

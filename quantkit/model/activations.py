@@ -1,22 +1,26 @@
 """The hidden states between two layers, in batches, kept wherever they fit."""
 
 import copy
+import math
 import shutil
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from quantkit.hardware import host_memory
 from quantkit.model import compat
+from quantkit.model.experts import Stacked
+from quantkit.model.handover import State
+from quantkit.model.rehearsal import TOKENS
 from quantkit.model.shards import list_shard, write_tensors
-from quantkit.model.stream import StreamedModel
+from quantkit.model.stream import StreamedModel, Weight
 
 LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}  # held at a time
+PIECE = 16384  # tokens at a time, where a step needs a copy of them
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,12 @@ class Batch:
         """`x` as one row for each token, without the padding."""
         x = x.reshape(self.ids.numel(), -1)
         return x if self.real is None else x[self.real]
+
+
+def middle_token(lengths: Tensor) -> int:
+    """Where to halve rows of these lengths. The halves share no row, since a row's tokens are not independent."""
+    starts = lengths.cumsum(0) - lengths
+    return int(starts[(2 * starts - lengths.sum()).abs().argmin()])
 
 
 def make_batches(rows: list[Tensor], most_tokens: int, device: torch.device, padding: float = 1.0) -> list[Batch]:
@@ -63,20 +73,28 @@ def logit_slices(model: StreamedModel, length: int) -> list[slice]:
 
 def bytes_per_token(model: StreamedModel, length: int) -> int:
     """A bound on the memory that a layer's forward takes for each token of a batch."""
-    widest = max(max(weight.shape) for weight in model.layers.parameters() if weight.ndim > 1)
+    linears = (module for module in model.layers.modules() if isinstance(module, nn.Linear | Stacked))
+    widest = max(max(linear.weight.shape[-2:]) for linear in linears)
     heads = getattr(model.config, "num_attention_heads", None)
-    scores = 12 * heads * length if isinstance(heads, int) and compat.uses_eager_attention(model.module) else 4 * length
-    return (4 * widest + 6 * model.width) * model.dtype.itemsize + scores
+    scores = 12 * heads * length if isinstance(heads, int) and compat.uses_eager_attention(model.config) else 4 * length
+    return (4 * widest + 6 * state_width(model)) * model.dtype.itemsize + scores
+
+
+def state_width(model: StreamedModel) -> int:
+    """The most numbers for each token that a layer hands over."""
+    states = (each.save(each.output, each.mappings) for each in model.handovers)
+    return max(sum(map(Tensor.numel, state)) for state in states) // (2 * TOKENS)
 
 
 class Activations:
-    """One tensor for each batch: on the device while they fit in `room` bytes, then on the host, then on disk."""
+    """One state for each batch: on the device while they fit in `room` bytes, then on the host, then on disk."""
 
     def __init__(self, model: StreamedModel, room: int, scratch: Path) -> None:
         self._device, self._scratch, self._siblings = model.device, scratch, count()
-        self._room = {"device": room, "host": 0 if model.device.type == "cpu" else host_memory() // 2}
-        self._places: dict[int, str] = {}
-        self._tensors: dict[int, Tensor] = {}
+        host = 0 if model.device.type == "cpu" else host_memory() // 2
+        self._room = {"device": room, "host": host, "disk": math.inf}
+        self._places: dict[int, tuple[str, int]] = {}
+        self._tensors: dict[int, State] = {}
 
     def sibling(self) -> "Activations":
         """An empty store that draws on the same room."""
@@ -86,32 +104,48 @@ class Activations:
         return other
 
     def clear(self) -> None:
-        for batch, tensor in self._tensors.items():
-            self._room[self._places[batch]] += tensor.nbytes
+        for place, size in self._places.values():
+            self._room[place] += size
         self._places, self._tensors = {}, {}
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def __getitem__(self, batch: int) -> Any:
-        """None before the first layer. Always a copy or a fresh read, since some layers change their input."""
-        if batch not in self._places:
-            return None
-        if self._places[batch] == "disk":
-            return read_hidden(self._scratch, batch, self._device)
-        return self._tensors[batch].to(self._device, non_blocking=True, copy=True)
+    def _reserve(self, key: int, size: int) -> str:
+        place, held = self._places.get(key, ("disk", 0))
+        self._room[place] += held
+        place = next(place for place, room in self._room.items() if room >= size)
+        self._room[place] -= size
+        self._places[key] = place, size
+        return place
 
-    def __setitem__(self, batch: int, hidden: Tensor) -> None:
+    def __getitem__(self, batch: int) -> State:
+        """Empty before the first layer. Always a copy or a fresh read, since some layers change their input."""
         if batch not in self._places:
-            self._places[batch] = next((place for place, room in self._room.items() if room >= hidden.nbytes), "disk")
-            if self._places[batch] != "disk":
-                self._room[self._places[batch]] -= hidden.nbytes
-        if self._places[batch] == "disk":
-            write_hidden(self._scratch, batch, hidden)
+            return []
+        if self._places[batch][0] == "disk":
+            return read_state(self._scratch, batch, self._device)
+        return [tensor.to(self._device, non_blocking=True, copy=True) for tensor in self._tensors[batch]]
+
+    def __setitem__(self, batch: int, state: State) -> None:
+        place = self._reserve(batch, sum(tensor.nbytes for tensor in state))
+        self._tensors.pop(batch, None)
+        if place == "disk":
+            write_state(self._scratch, batch, state)
         else:
-            self._tensors[batch] = hidden if self._places[batch] == "device" else hidden.to("cpu", non_blocking=True)
+            self._tensors[batch] = state if place == "device" else [t.to("cpu", non_blocking=True) for t in state]
+
+    def table(self, rows: int, like: Tensor) -> Tensor:
+        """A matrix with the columns and type of `like`, to be read by rows, which takes up room until `clear`."""
+        key, shape = -1 - len(self._places), (rows, like.shape[1])
+        place = self._reserve(key, math.prod(shape) * like.itemsize)
+        if place != "disk":
+            return like.new_empty(shape, device=self._device if place == "device" else "cpu")
+        self._scratch.mkdir(exist_ok=True)
+        path = str(self._scratch / f"table{key}")
+        return torch.from_file(path, shared=True, size=math.prod(shape), dtype=like.dtype).view(shape)
 
 
 def advance(
-    model: StreamedModel, index: int, tensors: dict[str, Tensor], batches: list[Batch], hidden: Activations,
+    model: StreamedModel, index: int, tensors: dict[str, Weight], batches: list[Batch], hidden: Activations,
     into: Activations | None = None,
 ) -> None:  # fmt: skip
     """Pass every batch through layer `index`, with these weights. Outputs replace the inputs, or go `into` a store."""
@@ -120,11 +154,13 @@ def advance(
             (into or hidden)[number] = model.run_layer(index, batch.ids, hidden[number])
 
 
-def write_hidden(folder: Path, batch: int, hidden: Tensor) -> Path:
+def write_state(folder: Path, batch: int, state: State) -> Path:
     folder.mkdir(exist_ok=True)
-    write_tensors(path := folder / f"{batch}.safetensors", {"hidden": hidden.cpu()})
+    tensors = {str(place): tensor.to("cpu", copy=place > 0) for place, tensor in enumerate(state)}
+    write_tensors(path := folder / f"{batch}.safetensors", tensors)
     return path
 
 
-def read_hidden(folder: Path, batch: int, device: torch.device) -> Tensor:
-    return list_shard(folder / f"{batch}.safetensors")["hidden"].read(device)
+def read_state(folder: Path, batch: int, device: torch.device) -> State:
+    entries = list_shard(folder / f"{batch}.safetensors")
+    return [entries[str(place)].read(device) for place in range(len(entries))]

@@ -1,173 +1,141 @@
-"""Finds each layer's module tree by watching it run, and proves each absorber by trying it."""
+"""Finds each layer's module tree by watching it run."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import Any
+from math import prod
 
 import torch
-import yaml
 from torch import Tensor, nn
 
 from quantkit.model import compat
-from quantkit.model.rehearsal import TOKENS, Call, fresh, rehearsal
-from quantkit.model.stream import StreamedModel, hidden_state
-from quantkit.model.tree import Absorber, InputGroup, LayerTree
-from quantkit.recipe import CONFIGS
+from quantkit.model.absorbers import find_absorbers, holds
+from quantkit.model.exceptions import known_exceptions
+from quantkit.model.rehearsal import Call, rehearsal
+from quantkit.model.stream import StreamedModel
+from quantkit.model.trace import Trace, replaced, trace
+from quantkit.model.tree import InputGroup, LayerTree, with_seconds
 
-MOST_DENSE = 0.25  # the share of a layer's matrices that may stay unquantized
-
-
-def known_exceptions(model: StreamedModel) -> dict[str, Any]:
-    return yaml.safe_load((CONFIGS / "models.yaml").read_bytes()).get(model.config.model_type, {})
+MOST_DENSE = 0.25  # the share of a layer's matrices that may stay unquantized for want of a way to quantize them
+NARROW = 128
+# Linears that engines join, so that a narrow one cannot stay dense alone.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_b", "in_proj_a"),
+)  # fmt: skip
 
 
 def probe(model: StreamedModel) -> list[LayerTree]:
     """One tree for each layer. A layer built like an earlier one takes its tree, if the absorbers hold there too."""
-    exceptions = known_exceptions(model)
-    if reason := exceptions.get("refuse"):
+    if reason := known_exceptions(model).get("refuse"):
         raise model.unsupported(reason)
     known: dict[str, LayerTree] = {}
     trees = []
     with rehearsal(model, head=False) as calls:
-        for layer, call in zip(model.layers, calls, strict=True):
-            build = repr(layer)
+        for index, (layer, call) in enumerate(zip(model.layers, calls, strict=True)):
+            build, seen = repr([layer, *(weight.shape for weight in layer.parameters())]), trace(layer, call)
             tree = known.get(build)
-            if tree is None or not _holds(tree.groups, layer, call, _run(layer, call)):
-                tree = _probe_layer(model, layer, call, exceptions.get("dense", {}))
+            if tree is None or not holds(tree.every_group, layer, call, seen):
+                tree = _probe_layer(model, index, call, seen)
             known.setdefault(build, tree)
             trees.append(tree)
-    linears = [model.path(index, name) for index, tree in enumerate(trees) for name in tree.shapes]
-    if not linears:
+    if not any(tree.groups for tree in trees):
         raise model.unsupported("its layers hold no Linears")
-    if not compat.loads_packed(model.module, model.layers, linears):
-        raise model.unsupported("transformers fails to load this architecture once its Linears are packed")
     return trees
 
 
-def _run(layer: nn.Module, call: Call) -> Tensor:
-    return hidden_state(layer(*map(fresh, call.args), **{key: fresh(value) for key, value in call.kwargs.items()}))
+def _probe_layer(model: StreamedModel, index: int, call: Call, seen: Trace) -> LayerTree:
+    layer = model.layers[index]
+    chosen = _dense_by_choice(model, index, call, seen)
+    sharing: dict[int, list[str]] = {}
+    for name in seen.plain:
+        if name not in chosen and model.names.packable(model.path(index, name)):
+            sharing.setdefault(id(seen.inputs[name][0]), []).append(name)
+    groups = [_group(layer, names) for names in sharing.values()]
+    for name in seen.inputs:
+        if block := model.experts.get(model.path(index, name)):
+            first, second = (_group(layer, [f"{name}.{stack}"], block.count) for stack in block.names)
+            groups.append(replace(first, second=second))
+    groups.sort(key=lambda group: list(seen.inputs).index(group.inlet))
+
+    tables = {name for name, module in layer.named_modules() if isinstance(module, nn.Embedding)}
+    sizes = {
+        name.removesuffix(".weight"): prod(entry.shape)
+        for name, entry in model.layer_entries(index).items()
+        if len(entry.shape) > 1 and model.path(index, name) in model.parameters and not name.endswith("bias")
+    }
+    quantized = {name for group in with_seconds(groups) for name in group.linears}
+    reasons = {
+        name: "transformers rearranges it while loading" if name in seen.plain else "not used as a plain Linear"
+        for name in sizes
+        if name not in quantized | chosen.keys() | tables
+    }
+    if sum(map(sizes.__getitem__, reasons)) > MOST_DENSE * sum(sizes[name] for name in sizes.keys() - tables):
+        worst = max(reasons, key=sizes.__getitem__)
+        raise model.unsupported(f"{worst} cannot be quantized ({reasons[worst]})")
+    reasons |= dict.fromkeys(tables, "an embedding table") | chosen
+    dense = {name: reasons[name] for name in sizes if name in reasons}
+    return LayerTree(tuple(find_absorbers(model, index, groups, call, seen)), dense, _writers(call, seen))
 
 
-def _probe_layer(model: StreamedModel, layer: nn.Module, call: Call, keep_dense: dict[str, str]) -> LayerTree:
-    seen: list[tuple[str, Tensor | None]] = []  # each call of a module with a weight, and a plain Linear's input
-    outputs: dict[str, Tensor] = {}
-
-    def record(name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        plain = _is_plain_linear(module, args, output)
-        seen.append((name, args[0] if plain else None))
-        if plain:
-            outputs[name] = output.clone()
-
-    with ExitStack() as hooks:
-        for name, module in layer.named_modules():
-            if isinstance(getattr(module, "weight", None), nn.Parameter):
-                hooks.enter_context(module.register_forward_hook(partial(record, name)))
-        expected = _run(layer, call)
-
-    order = [name for name, _ in seen]
-    reasons = {name: why for name in order for pattern, why in keep_dense.items() if fnmatchcase(name, pattern)}
-    shared: dict[int, dict[str, int]] = {}
-    for name, x in seen:
-        if x is not None and order.count(name) == 1 and name not in reasons:
-            shared.setdefault(id(x), {})[name] = layer.get_parameter(f"{name}.weight").shape[0]
-    quantized = {name for linears in shared.values() for name in linears}
-
-    matrices = {name: weight.numel() for name, weight in layer.named_parameters() if weight.ndim > 1}
-    left = {name.removesuffix(".weight"): size for name, size in matrices.items()}
-    left = {name: size for name, size in left.items() if name not in quantized}
-    if sum(left.values()) > MOST_DENSE * sum(matrices.values()):
-        raise model.unsupported(f"{max(left, key=left.__getitem__)} is not used as a plain Linear")
-
-    groups = []
-    for linears in shared.values():
-        first = next(iter(linears))
-        group = InputGroup(layer.get_parameter(f"{first}.weight").shape[1], linears)
-        earlier = [name for name in reversed(order[: order.index(first)]) if order.count(name) == 1]
-        guesses = (guess for name in earlier for guess in _guesses(model, layer, name, group.columns, quantized))
-        trials = (replace(group, absorber=guess) for guess in guesses)
-        groups.append(next((trial for trial in trials if _holds([trial], layer, call, expected)), group))
-    dense = {name: reasons.get(name, "not used as a plain Linear") for name in left}
-    once = {name: output for name, output in outputs.items() if order.count(name) == 1}
-    return LayerTree(tuple(groups), dense, _writers(once, call, expected))
+def _group(layer: nn.Module, names: list[str], experts: int = 0) -> InputGroup:
+    shapes = {name: layer.get_parameter(f"{name}.weight").shape for name in names}
+    return InputGroup(shapes[names[0]][-1], {name: shape[-2] for name, shape in shapes.items()}, experts=experts)
 
 
-def _writers(outputs: dict[str, Tensor], call: Call, result: Tensor) -> dict[str, float]:
-    """Explain what the layer added to its input as a weighted sum of its Linears' outputs. Empty if none does."""
-    stream = call.args[0] if call.args else call.kwargs.get("hidden_states")
-    outputs = {name: output for name, output in outputs.items() if output.numel() == result.numel()}
+def _dense_by_choice(model: StreamedModel, index: int, call: Call, seen: Trace) -> dict[str, str]:
+    """The matrices that could be quantized and should not: why."""
+    layer, reasons = model.layers[index], {}
+    shapes = {name: layer.get_parameter(f"{name}.weight").shape for name in seen.plain}
+    for name, (_, columns) in shapes.items():
+        rows = sum(shapes[other][0] for other in _fused_with(name) if other in shapes)
+        if _narrow(rows, 64, model.width) or _narrow(columns, 32, model.width):
+            reasons[name] = "too narrow for the engines' kernels"
+        if compat.kept_in_float32(model.module, model.path(index, f"{name}.weight")):
+            reasons[name] = "the model keeps it in float32"
+        for pattern, why in known_exceptions(model)["dense"].items():
+            if fnmatchcase(name, pattern):
+                reasons[name] = why
+    blocks = [name for name in seen.inputs if model.path(index, name) in model.experts]
+    for name, weight in list(layer.named_parameters()) if blocks else ():
+        if weight.ndim == 2 and not name.endswith("bias"):
+            with replaced(layer, name, -weight):
+                other = trace(layer, call)
+            if any(_only_routing_differs(seen.inputs[block], other.inputs[block]) for block in blocks):
+                reasons[name.removesuffix(".weight")] = "it routes tokens to experts"
+    return reasons
+
+
+def _fused_with(name: str) -> list[str]:
+    parent, _, leaf = name.rpartition(".")
+    leaves = next((leaves for leaves in FUSED if leaf in leaves), (leaf,))
+    return [f"{parent}.{each}" if parent else each for each in leaves]
+
+
+def _narrow(size: int, tile: int, width: int) -> bool:
+    """A side so short that kernels cannot tile it, on one GPU or on several, and that saves next to nothing."""
+    return size <= NARROW and (16 * size <= width or (2 * size <= width and size % tile > 0))
+
+
+def _only_routing_differs(first: tuple[Tensor, ...], second: tuple[Tensor, ...]) -> bool:
+    same = list(map(torch.equal, first, second))
+    return same[0] and not all(same)
+
+
+def _writers(call: Call, seen: Trace) -> dict[str, float]:
+    """Explain what the layer added to its input as a weighted sum of its Linears' outputs. Empty if none does.
+
+    Each token is fitted on its own. An output whose gain varies, such as a gated shared expert's, is left out.
+    """
+    stream, result = call.args[0] if call.args else call.kwargs.get("hidden_states"), seen.results[0]
+    outputs = {name: output for name, output in seen.sums.items() if output.numel() == result.numel()}
     if not outputs or not isinstance(stream, Tensor) or stream.shape != result.shape:
         return {}
-    terms = torch.stack([output.flatten() for output in outputs.values()], 1).cpu().double()
-    added = (result.cpu().double() - stream.cpu().double()).flatten()
+    width = result.shape[-1]
+    terms = torch.stack([output.reshape(-1, width) for output in outputs.values()], 2).cpu().double()
+    added = (result.cpu().double() - stream.cpu().double()).reshape(-1, width, 1)
     gains = terms.pinverse() @ added
-    shares = gains.abs() * terms.norm(dim=0) / added.norm()
     if not (added - terms @ gains).norm() < 0.05 * added.norm():
         return {}
-    return {
-        name: float(f"{gain:.2g}") for name, gain, share in zip(outputs, gains, shares, strict=True) if share > 0.02
-    }
-
-
-def _is_plain_linear(module: nn.Module, args: tuple[Any, ...], output: Any) -> bool:
-    """Whether the module computed `x W' + b` on one row for each token."""
-    if not (isinstance(module, nn.Linear) and len(args) == 1 and isinstance(output, Tensor)):
-        return False
-    if args[0].shape[:-1] not in ((2, TOKENS), (2 * TOKENS,)) or args[0].shape[-1] != module.weight.shape[1]:
-        return False
-    plain = nn.functional.linear(args[0], module.weight, module.bias).float()
-    return plain.shape == output.shape and bool((plain - output).norm() <= 0.02 * plain.norm())
-
-
-def _guesses(
-    model: StreamedModel, layer: nn.Module, name: str, columns: int, quantized: set[str]
-) -> Iterator[Absorber]:
-    weight = layer.get_parameter(f"{name}.weight")
-    if weight.shape == (columns,):
-        yield Absorber(name, "norm", columns)
-        yield Absorber(name, "1+norm", columns)
-    if name not in quantized:
-        return
-    rows = weight.shape[0]
-    if rows >= columns:  # up, or V, alone or as the last or first part of a fused Linear
-        yield from (Absorber(name, "rows", columns, start) for start in dict.fromkeys([rows - columns, 0]))
-    heads = getattr(model.config, "num_attention_heads", None)
-    if isinstance(heads, int) and heads and columns % heads == 0:
-        run = columns // heads
-        for repeat in (repeat for repeat in range(1, heads + 1) if heads % repeat == 0):
-            values = columns // repeat
-            if rows in (values, columns + 2 * values):  # V heads that several query heads share
-                yield Absorber(name, "rows", run, rows - values, run, repeat)
-            if rows == columns + 2 * values:  # Q, K and V interleaved head by head
-                yield Absorber(name, "rows", run, (repeat + 1) * run, (repeat + 2) * run, repeat)
-
-
-def _holds(groups: Iterable[InputGroup], layer: nn.Module, call: Call, expected: Tensor) -> bool:
-    """Divide the absorbers' channels by powers of two and multiply the inputs back: no bit may change."""
-    with ExitStack() as undo:
-        for group in groups:
-            if group.absorber:
-                _rescale(group.absorber, group, layer, undo)
-        return torch.equal(_run(layer, call), expected)
-
-
-def _rescale(absorber: Absorber, group: InputGroup, layer: nn.Module, undo: ExitStack) -> None:
-    module: Any = layer.get_submodule(absorber.module)
-    channels = absorber.channels(group.columns, module.weight.device)
-    reach = 10 if absorber.kind == "rows" else 1  # far enough to run into any clamp on the way
-    powers = torch.randint(-reach, reach + 1, channels.shape, generator=torch.Generator().manual_seed(0))
-    factors = module.weight.new_ones(len(module.weight))
-    factors[channels] = (2.0**powers).to(factors)
-    columns = absorber.spread(factors[channels])
-    if absorber.kind == "rows":
-        undo.enter_context(module.register_forward_hook(lambda _, __, output: output / factors.to(output)))
-    else:
-        for leaf, offset in (("weight", absorber.offset), ("bias", 0.0)):
-            if isinstance(old := getattr(module, leaf, None), nn.Parameter):
-                undo.callback(setattr, module, leaf, old)
-                setattr(module, leaf, nn.Parameter((old + offset) / factors.to(old) - offset, requires_grad=False))
-    for name in group.linears:
-        linear = layer.get_submodule(name)
-        undo.enter_context(linear.register_forward_pre_hook(lambda _, args: args[0] * columns.to(args[0])))
+    spreads, means = torch.std_mean(gains[..., 0], 0)
+    sure = (means.abs() * terms.norm(dim=(0, 1)) > 0.02 * added.norm()) & (spreads < 0.15 * means.abs())
+    return {name: float(f"{gain:.2g}") for name, gain, writes in zip(outputs, means, sure, strict=True) if writes}

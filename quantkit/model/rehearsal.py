@@ -4,18 +4,20 @@ Every layer borrows the same random numbers, so this reads no layer from disk an
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, gist
+from quantkit.model.experts import Stacked
+from quantkit.model.handover import Handover, State, mappings_in, tensors_in
 from quantkit.model.stream import StreamedModel
 
 TOKENS = 7
-_EXPERTS = ("expert", "moe")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,15 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def fresh(self) -> "Call":
+        """With copies of what a layer may change in place."""
+        kwargs = {name: _cloned(value) for name, value in self.kwargs.items()}
+        return Call(tuple(map(_cloned, self.args)), kwargs | mappings_in(kwargs))
+
+
+def _cloned(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
 
 class _AtHead(Exception):
     pass
@@ -33,9 +44,6 @@ class _AtHead(Exception):
 @contextmanager
 def rehearsal(model: StreamedModel, head: bool) -> Iterator[list[Call]]:
     """Load the outer weights and check the model. Inside, every layer holds stand-ins and can be called."""
-    for name, module in model.layers.named_modules(prefix=model.prefix):
-        if any(word in f"{name.rpartition('.')[2]} {type(module).__name__}".lower() for word in _EXPERTS):
-            raise model.unsupported(f"{name} is a mixture of experts")
     model.check_tensors()
     model.load_outer(head)
     with ExitStack() as stack:
@@ -50,9 +58,14 @@ def rehearsal(model: StreamedModel, head: bool) -> Iterator[list[Call]]:
 
 
 def _stand_ins(model: StreamedModel) -> Iterator[dict[str, Tensor]]:
-    shapes = [parameter.shape for parameter in model.layers.parameters()]
+    shapes = {
+        f"{name}.{leaf}": torch.Size((1, *weight.shape[1:])) if isinstance(module, Stacked) else weight.shape
+        for name, module in model.layers.named_modules(prefix=model.prefix)
+        for leaf, weight in module.named_parameters(recurse=False)
+        if weight.is_floating_point()
+    }
     generator = torch.Generator(model.device).manual_seed(0)
-    size, widest = max(shape.numel() for shape in shapes), max(shape[-1] for shape in shapes if shape)
+    size, widest = max(map(torch.Size.numel, shapes.values())), max(shape[-1] for shape in shapes.values() if shape)
     noise = torch.empty(size + 1024, dtype=model.dtype, device=model.device)
     period = torch.randn(min(len(noise), 1_000_003), generator=generator, device=model.device) * widest**-0.5
     for part in noise.split(len(period)):
@@ -62,11 +75,11 @@ def _stand_ins(model: StreamedModel) -> Iterator[dict[str, Tensor]]:
     for index in range(len(model.layers)):
         tensors = {}
         for place, (name, entry) in enumerate(model.layer_entries(index).items()):
-            if model.path(index, name) not in model.parameters:
+            if (shape := shapes.get(model.path(index, name))) is None:
                 tensors[name] = entry.read(model.device)
                 continue
-            pool = noise if len(entry.shape) > 1 or name.endswith("bias") else eighths
-            tensors[name] = pool[place % 16 * 64 :][: entry.numel].view(entry.shape)
+            pool = noise if len(shape) > 1 or name.endswith("bias") else eighths
+            tensors[name] = pool[place % 16 * 64 :][: shape.numel()].view(shape)
         yield tensors
 
 
@@ -83,28 +96,44 @@ def _check(model: StreamedModel) -> list[Call]:
     # Padding follows the tokens and gets no mask, which is exact only if no token looks ahead.
     if not torch.equal(expected[:, :-1], changed[:, :-1]):
         raise model.unsupported("it is not causal: a token's state depends on later tokens")
-    # `other` ran last and runs again midway, so whatever a layer keeps for later ones, outside its output, is stale.
-    hidden: Any = None
-    for index in range(len(model.layers)):
-        before, hidden = hidden, model.run_layer(index, ids, hidden)
-        if index in (0, len(model.layers) // 2):
-            model.run_layer(index, other.flip(1), None if before is None else before.flip(1))
-    if hidden.shape[:-1] != ids.shape:
-        raise model.unsupported("its layers do not pass on one vector for each token")
-    if not torch.equal(head_input(model, lambda: model.logits(ids, hidden)), expected):
-        raise model.unsupported("its layers pass on more than their hidden state")
+    shape = tensors_in(model.handovers[-1].output)[0].shape
+    axes = [axis for axis in range(len(shape)) if shape[axis : axis + 2] == ids.shape]
+    if not axes:
+        raise model.unsupported("its layers do not pass on a state for each token")
+    model.row_axis = axes[0]
+    # Some layers return attention weights and the like, which would be costly to keep for nothing.
+    with suppress(AttributeError, KeyError, TypeError, ValueError):
+        if torch.equal(_replay(model, ids, other), expected):
+            return calls
+    model.handovers = [replace(handover, linked=True) for handover in model.handovers]
+    if not torch.equal(_replay(model, ids, other), expected):
+        raise model.unsupported("its layers depend on each other through more than their arguments and results")
     return calls
+
+
+def _replay(model: StreamedModel, ids: Tensor, other: Tensor) -> Tensor:
+    """`other` runs each layer after `ids`, so whatever a layer keeps for later ones in secret is stale."""
+    state: State = []
+    decoy: State = []
+    for index in range(len(model.layers)):
+        state, decoy = model.run_layer(index, ids, state), model.run_layer(index, other.flip(1), decoy)
+    result, other_result = (head_input(model, partial(model.logits, ids, each[0])) for each in (state, decoy))
+    if torch.equal(result, other_result):
+        raise model.unsupported("its logits do not come from its main stack of layers")
+    return result
 
 
 def _plain_forward(model: StreamedModel, ids: Tensor) -> tuple[list[Call], Tensor]:
     calls: list[Call] = []
+    model.handovers = []
 
     def watch(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if index != len(calls):
-            raise model.unsupported("its layers do not run once each, in order")
-        calls.append(Call(tuple(map(fresh, args)), {key: fresh(value) for key, value in kwargs.items()}))
+            raise model.unsupported("text does not pass through each of its layers once, in order")
+        calls.append(Call(args, kwargs).fresh())
         output = forward(*args, **kwargs)
-        model.extras[index] = None if isinstance(output, Tensor) else (None,) * (len(output) - 1)
+        filled = {name: content for name, content in mappings_in(kwargs).items() if not calls[0].kwargs.get(name)}
+        model.handovers.append(Handover(output, filled))
         return output
 
     result = head_input(model, lambda: model.forward(ids, watch))
@@ -120,13 +149,8 @@ def head_input(model: StreamedModel, forward: Callable[[], Any]) -> Tensor:
         raise _AtHead(args[0])
 
     try:
-        with model.module.get_output_embeddings().register_forward_pre_hook(leave):
+        with model.head.register_forward_pre_hook(leave):
             forward()
     except _AtHead as reached:
         return reached.args[0]
     raise model.unsupported("its logits do not come from its head")
-
-
-def fresh(value: Any) -> Any:
-    """A copy of a tensor argument, since some layers change their input in place."""
-    return value.clone() if isinstance(value, Tensor) else value

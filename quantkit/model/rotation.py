@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from quantkit.errors import UnsupportedModel, some
 from quantkit.model.checkpoint import Checkpoint
-from quantkit.model.probe import known_exceptions
+from quantkit.model.exceptions import known_exceptions
 from quantkit.model.rehearsal import head_input, rehearsal, trial_ids
 from quantkit.model.shards import Derived
 from quantkit.model.stream import StreamedModel
@@ -82,9 +82,12 @@ def rotated(model: StreamedModel, trees: list[LayerTree], seed: int) -> Checkpoi
     source, tensors = model.checkpoint.tensors, dict(model.checkpoint.tensors)
 
     def derive(name: str, compute: Any, *more: str) -> None:
-        entry, *others = (source[model.stored[part]] for part in (name, *more))
-        key = name if name in model.borrowed else model.stored[name]
-        tensors[key] = Derived(entry.shape, entry.dtype, (entry, *others), compute)
+        if not model.names.kept_upright(name):
+            raise CannotRotate(f"{name} is stored in another layout than it runs in")
+        others = tuple(model.names.entries[part] for part in more)
+        for key in model.names.sources[name]:
+            derived = Derived(source[key].shape, source[key].dtype, (source[key], *others), compute)
+            tensors[name if name in model.names.borrowed else key] = derived
 
     derive(f"{sites.embedding}.weight", rotation)
     for norm, offset in sites.norms.items():
@@ -92,8 +95,8 @@ def rotated(model: StreamedModel, trees: list[LayerTree], seed: int) -> Checkpoi
     for name, norm in sites.readers.items():
         derive(f"{name}.weight", partial(_reading, rotation, sites.norms[norm]), f"{norm}.weight")
     for name in sites.writers:
-        derive(f"{name}.weight", lambda weight: rotation(weight.T).T)
-        if f"{name}.bias" in model.stored:
+        derive(f"{name}.weight", lambda weight: rotation(weight.mT).mT)
+        if f"{name}.bias" in model.names.entries:
             derive(f"{name}.bias", rotation)
     untied = {"tie_word_embeddings": False} if model.tied else {}
     return replace(model.checkpoint, config=model.checkpoint.config | untied, tensors=tensors)
@@ -105,17 +108,18 @@ def _reading(rotation: Rotation, offset: float, weight: Tensor, norm: Tensor) ->
 
 def _find_sites(model: StreamedModel, trees: list[LayerTree]) -> _Sites:
     names = {module: name for name, module in model.module.named_modules()}
-    embedding, head = names[model.module.get_input_embeddings()], names[model.module.get_output_embeddings()]
+    embedding, head = names[model.embedding], names[model.head]
     readers: dict[str, str] = {}
     norms, writers = {}, []
     for index, tree in enumerate(trees):
         if not tree.writers:
             raise CannotRotate(f"layer {index} has a norm or a gate between its Linears and the residual stream")
-        writers += [model.path(index, name) for name in tree.writers]
+        seconds = {group.inlet: group.second.first for group in tree.groups if group.second}
+        writers += [model.path(index, seconds.get(name, name)) for name in tree.writers]
         for group in tree.groups:
             if (absorber := group.absorber) and absorber.kind != "rows" and group.columns == model.width:
                 norms[norm := model.path(index, absorber.module)] = absorber.offset
-                readers |= {model.path(index, name): norm for name in group.linears}
+                readers |= {model.path(index, name): norm for name in (*group.linears, *group.riders)}
 
     outer = {name: tensor for name, tensor in model.empty.items() if not name.startswith(f"{model.prefix}.")}
     vectors = [name for name, tensor in outer.items() if name.endswith(".weight") and tensor.shape == (model.width,)]
@@ -125,8 +129,9 @@ def _find_sites(model: StreamedModel, trees: list[LayerTree]) -> _Sites:
         raise CannotRotate(f"{biased[0]} is a LayerNorm with a bias, not an RMS norm")
     ours = {
         key
-        for name, key in model.stored.items()
+        for name, keys in model.names.sources.items()
         if name not in outer or name in (f"{embedding}.weight", f"{head}.weight")
+        for key in keys
     }
     if others := [key for key, entry in model.checkpoint.tensors.items() if len(entry.shape) == 2 and key not in ours]:
         raise CannotRotate(f"{some(others, 2)}, outside the layers, may read or write the residual stream")
@@ -144,10 +149,10 @@ def _prove(model: StreamedModel, sites: _Sites, rotation: Rotation) -> None:
     module, ids = model.module.get_submodule, trial_ids(model)
 
     def run() -> Tensor:
-        return head_input(model, lambda: model.module(input_ids=ids.to(model.device), use_cache=False))
+        return head_input(model, lambda: model.text(input_ids=ids.to(model.device), use_cache=False))
 
-    def undo(scale: Tensor, _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        return rotation(args[0], back=True) * scale
+    def undo(scale: Tensor, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return rotation(args[0], back=True) * scale, *args[1:]
 
     expected, scales = run(), {}
     for name, offset in sites.norms.items():

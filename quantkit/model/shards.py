@@ -71,6 +71,19 @@ class Derived(Entry):
         return self.compute(*(source.read(device) for source in self.sources)).contiguous()
 
 
+@dataclass(frozen=True)
+class Joined(Entry):
+    """A tensor that is stored in pieces, each with its place in the whole."""
+
+    pieces: tuple[tuple[Entry, tuple[int, slice]], ...]
+
+    def read(self, device: torch.device | str = "cpu") -> Tensor:
+        whole = torch.empty(self.shape, dtype=self.dtype, device=device)
+        for piece, place in self.pieces:
+            whole[place] = piece.read(device)
+        return whole
+
+
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     try:
         save_file(tensors, path, metadata={"format": "pt"})

@@ -4,10 +4,9 @@ To run layer i, the model's own forward is entered again: earlier layers answer 
 state, and layer i leaves with its result. So every layer gets the masks and positions that the model gives it.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,9 +15,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from quantkit.errors import QuantkitError, UnsupportedModel, some
+from quantkit.hardware import total_memory
 from quantkit.model import compat
 from quantkit.model.checkpoint import Checkpoint
+from quantkit.model.experts import take_over
+from quantkit.model.handover import Handover, State
+from quantkit.model.names import Names, Part
 from quantkit.model.shards import Entry
+
+Weight = Any  # a tensor or, for a stack of experts, whatever gives their matrices one at a time
 
 
 class _LayerDone(Exception):
@@ -30,54 +35,68 @@ class StreamedModel:
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, trust_remote_code: bool = False
     ) -> None:
         self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
-        self.module = compat.build_empty(checkpoint, dtype, trust_remote_code)
-        self.config = self.module.config.get_text_config()
+        self.build = partial(compat.build_empty, checkpoint, dtype, trust_remote_code)
+        self.module, self.loader = self.build()
+        self.text, self.embedding, self.head = self._find_ends()
+        self.config = self.text.config.get_text_config()
         self.prefix, self.layers = self._find_stack()
+        conversions = compat.Conversions(self.module)
+        self.experts = take_over(self.layers, self.prefix)
+        self.names = Names(checkpoint, conversions, self.experts)
         self.empty: dict[str, Tensor] = self.module.state_dict(keep_vars=True)
         self.parameters = {name for name, tensor in self.empty.items() if isinstance(tensor, nn.Parameter)}
-        self.stored, self._converted = compat.match_names(self.module, checkpoint.tensors)
-        self.borrowed = self._tied_keys()
-        self.stored |= self.borrowed
-        head = getattr(self.module.get_output_embeddings(), "weight", None)
-        self.tied = head is self.module.get_input_embeddings().weight
+        for names in self.names.tie(self.empty):
+            if any(name.startswith(f"{self.prefix}.") for name in names):
+                raise self.unsupported(f"its layers share weights ({some(names, 2)})")
+        self.tied = getattr(self.head, "weight", None) is self.embedding.weight
         self.layer_names: list[list[str]] = [list(layer.state_dict()) for layer in self.layers]
-        # What each layer returns after its hidden state, or None for a bare tensor. A rehearsal fills it in.
-        self.extras: list[tuple[None, ...] | None] = [None] * len(self.layers)
+        # A rehearsal finds these out. The axis is that of a hidden state's rows; its tokens follow.
+        self.handovers: list[Handover] = []
+        self.row_axis = 0
 
     def unsupported(self, reason: str) -> UnsupportedModel:
         return UnsupportedModel(f"{self.module.config.model_type} is not supported yet: {reason}.")
 
-    def _find_stack(self) -> tuple[str, nn.ModuleList]:
-        text = set(self.module.get_decoder().modules())
-        stacks = [
-            (name, module)
-            for name, module in self.module.named_modules()
-            if isinstance(module, nn.ModuleList) and len(module) == getattr(self.config, "num_hidden_layers", 0) > 0
-        ]
-        if not stacks:
-            raise self.unsupported("it has no single stack of decoder layers")
-        return max(stacks, key=lambda item: (item[1] in text, sum(p.numel() for p in item[1].parameters())))
+    def _parts(self) -> list[Any]:
+        """The model and those inside it, outer ones first."""
+        return [module for module in self.module.modules() if isinstance(module, PreTrainedModel)]
 
-    def _tied_keys(self) -> dict[str, str]:
-        """For each tied weight that is not stored itself, the name on disk of its twin."""
-        borrowed: dict[str, str] = {}
-        aliases = defaultdict(list)
-        for name, tensor in self.empty.items():
-            aliases[id(tensor)].append(name)
-        for names in aliases.values():
-            if len(names) > 1 and any(name.startswith(f"{self.prefix}.") for name in names):
-                raise self.unsupported(f"its layers share weights ({some(names)})")
-            if key := next((self.stored[name] for name in names if name in self.stored), None):
-                borrowed |= {name: key for name in names if name not in self.stored}
-        return borrowed
+    def _find_ends(self) -> tuple[Any, Any, nn.Module]:
+        """The outermost part that turns tokens into logits, its embedding and its head."""
+        parts = self._parts()
+        # A model that also speaks has no forward of its own.
+        text = next(part for part in parts if type(part).forward is not nn.Module.forward)
+        head = next((head for part in parts[parts.index(text) :] if (head := part.get_output_embeddings())), None)
+        with suppress(NotImplementedError):
+            if head is not None and hasattr(embedding := text.get_input_embeddings(), "weight"):
+                return text, embedding, head
+        raise self.unsupported("it does not lead from one table of tokens to one head")
+
+    def _find_stack(self) -> tuple[str, nn.ModuleList]:
+        """The one that text runs through, which need not be the largest."""
+        # Each module's innermost model, since later ones overwrite.
+        homes = {module: part for part in self._parts() for module in part.modules()}
+        stacks = [item for item in self.module.named_modules() if isinstance(item[1], nn.ModuleList) and len(item[1])]
+        if not stacks:
+            raise self.unsupported("it has no stack of decoder layers")
+
+        def rank(item: tuple[str, nn.ModuleList]) -> tuple[bool, bool, int]:
+            counted = len(item[1]) == getattr(self.config, "num_hidden_layers", 0)
+            return (
+                homes[item[1]] is homes[self.embedding],
+                counted,
+                sum(weight.numel() for weight in item[1].parameters()),
+            )
+
+        return max(stacks, key=rank)
 
     @property
     def vocabulary(self) -> int:
-        return self.module.get_input_embeddings().weight.shape[0]
+        return self.embedding.weight.shape[0]
 
     @property
     def width(self) -> int:
-        return getattr(self.config, "hidden_size", None) or self.module.get_input_embeddings().weight.shape[1]
+        return getattr(self.config, "hidden_size", None) or self.embedding.weight.shape[1]
 
     @property
     def positions(self) -> int | None:
@@ -88,20 +107,26 @@ class StreamedModel:
     def path(self, index: int, name: str) -> str:
         return f"{self.prefix}.{index}.{name}"
 
-    def key(self, index: int, name: str) -> str:
-        """The name on disk of a layer's tensor."""
-        return self.stored[self.path(index, name)]
-
-    def linear_key(self, index: int, name: str) -> str:
-        """The name on disk of a layer's Linear."""
-        return self.key(index, f"{name}.weight").removesuffix(".weight")
+    def parts(self, index: int, name: str) -> list[Part]:
+        return self.names.parts(self.path(index, name))
 
     def layer_entries(self, index: int) -> dict[str, Entry]:
-        names = (name for name in self.layer_names[index] if self.path(index, name) in self.stored)
-        return {name: self.checkpoint.tensors[self.key(index, name)] for name in names}
+        entries = {name: self.names.entries.get(self.path(index, name)) for name in self.layer_names[index]}
+        return {name: entry for name, entry in entries.items() if entry}
+
+    @property
+    def layer_bytes(self) -> int:
+        """Of the largest layer, as it runs."""
+        sizes = (sum(entry.numel for entry in self.layer_entries(index).values()) for index in range(len(self.layers)))
+        return max(sizes) * self.dtype.itemsize
+
+    @property
+    def reads_ahead(self) -> bool:
+        return 8 * self.layer_bytes < total_memory(self.device)
 
     def read_layers(self, indices: range) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        """Each layer's tensors, on the device. The next layer is read while the caller works on this one."""
+        """Each layer's tensors, on the device. The next layer is read while the caller works on this one,
+        unless layers are very large. A layer's dict is emptied when the next is asked for."""
         side = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         main = torch.cuda.current_stream(self.device) if side else None
 
@@ -110,7 +135,7 @@ class StreamedModel:
                 tensors = {name: entry.read(self.device) for name, entry in self.layer_entries(index).items()}
                 # Buffers may hold infinities on purpose.
                 checked = (name for name in tensors if self.path(index, name) in self.parameters)
-                require_finite({self.key(index, name): tensors[name] for name in checked})
+                require_finite({self._on_disk(self.path(index, name)): tensors[name] for name in checked})
             if side and main:
                 side.synchronize()
                 for tensor in tensors.values():
@@ -118,38 +143,30 @@ class StreamedModel:
             return tensors
 
         with ThreadPoolExecutor(1) as reader:
-            ahead = None
+            ahead, early = None, self.reads_ahead
             for index in indices:
                 tensors = (ahead or reader.submit(read, index)).result()
-                ahead = reader.submit(read, index + indices.step) if index != indices[-1] else None
+                ahead = reader.submit(read, index + indices.step) if early and index != indices[-1] else None
                 yield index, tensors
+                tensors.clear()
+
+    def _on_disk(self, name: str) -> str:
+        keys = self.names.sources[name]
+        return keys[0] if len(keys) == 1 else f"One of {some(keys, 1)}"
 
     def _outer_names(self, head: bool) -> list[str]:
         """What text passes through outside the stack: not the towers for other kinds of input."""
-        output = self.module.get_output_embeddings()
         skipped = [
             f"{name}."
             for name, module in self.module.named_modules()
-            if (module is output and not head)
+            if (module is self.head and not head)
             or (name and isinstance(module, PreTrainedModel) and not self.prefix.startswith(f"{name}."))
         ]
         return [name for name in self.empty if not name.startswith((f"{self.prefix}.", *skipped))]
 
     def check_tensors(self) -> None:
-        """Refuse a checkpoint that transformers would complete with random numbers."""
         needed = self._outer_names(head=True) + [name for name in self.empty if name.startswith(f"{self.prefix}.")]
-        if converted := [name for name in needed if name in self._converted]:
-            raise self.unsupported(f"transformers rearranges {some(converted, 1)} while loading")
-        if missing := [name for name in needed if name in self.parameters and name not in self.stored]:
-            raise QuantkitError(f"{self.checkpoint.name} lacks {some(missing)}. Copy the whole model again.")
-        for name in self.parameters.intersection(needed):
-            entry, shape = self.checkpoint.tensors[self.stored[name]], tuple(self.empty[name].shape)
-            if entry.shape != shape:
-                raise QuantkitError(f"{self.stored[name]} has shape {entry.shape}, but config.json implies {shape}.")
-            if self.empty[name].is_floating_point() and not (
-                entry.dtype.is_floating_point and entry.dtype.itemsize > 1
-            ):
-                raise QuantkitError(f"{self.stored[name]} is stored as {entry.dtype}. Use the unquantized model.")
+        self.names.check({name: self.empty[name] for name in needed if name in self.parameters})
 
     def load_outer(self, head: bool) -> None:
         """Load what surrounds the layers, for the rest of the model's life."""
@@ -157,6 +174,10 @@ class StreamedModel:
             for leaf, buffer in list(owner.named_buffers(recurse=False)):
                 setattr(owner, leaf, buffer.to(self.device))
         self._load(self._outer_names(head))
+        # A model asks its first parameter, often a tower's, which device it is on.
+        for name in self.parameters.difference(self._outer_names(head=True)):
+            if not name.startswith(f"{self.prefix}."):
+                self._set(name, self.empty[name].new_zeros((), device=self.device).expand_as(self.empty[name]))
 
     @contextmanager
     def with_head(self) -> Iterator[None]:
@@ -170,35 +191,41 @@ class StreamedModel:
                 self._set(name, self.empty[name])
 
     def _load(self, names: Iterable[str]) -> None:
-        loaded: dict[str, Tensor] = {}
+        loaded: dict[int, Tensor] = {}
         for name in names:
-            if (key := self.stored.get(name)) is None:
+            if (entry := self.names.entries.get(name)) is None:
                 continue
-            if key not in loaded:
-                loaded[key] = self._cast(name, self.checkpoint.tensors[key].read(self.device))
+            if id(entry) not in loaded:
+                loaded[id(entry)] = self._cast(name, entry.read(self.device))
                 if name in self.parameters:
-                    require_finite({key: loaded[key]})
-            self._set(name, loaded[key])
+                    require_finite({self._on_disk(name): loaded[id(entry)]})
+            self._set(name, loaded[id(entry)])
 
-    def _cast(self, name: str, tensor: Tensor) -> Tensor:
+    def _cast(self, name: str, tensor: Weight) -> Weight:
+        if not isinstance(tensor, Tensor):
+            return tensor
         dtype = torch.float32 if compat.kept_in_float32(self.module, name) else self.empty[name].dtype
         return tensor.to(self.device, dtype)
 
-    def _set(self, name: str, tensor: Tensor) -> None:
-        owner, _, leaf = name.rpartition(".")
-        value = nn.Parameter(tensor, requires_grad=False) if name in self.parameters else tensor
-        setattr(self.module.get_submodule(owner), leaf, value)
+    def _set(self, name: str, value: Weight) -> None:
+        path, _, leaf = name.rpartition(".")
+        owner = self.module.get_submodule(path)
+        if not isinstance(value, Tensor):
+            delattr(owner, leaf)
+        elif name in self.parameters:
+            value = nn.Parameter(value, requires_grad=False)
+        setattr(owner, leaf, value)
 
-    def cast(self, index: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def cast(self, index: int, tensors: dict[str, Weight]) -> dict[str, Weight]:
         """A layer's tensors in the types that it runs in."""
         return {name: self._cast(self.path(index, name), tensor) for name, tensor in tensors.items()}
 
-    def put(self, index: int, tensors: dict[str, Tensor]) -> None:
+    def put(self, index: int, tensors: dict[str, Weight]) -> None:
         for name, tensor in self.cast(index, tensors).items():
             self._set(self.path(index, name), tensor)
 
     @contextmanager
-    def holding(self, index: int, tensors: dict[str, Tensor]) -> Iterator[nn.Module]:
+    def holding(self, index: int, tensors: dict[str, Weight]) -> Iterator[nn.Module]:
         """Layer `index` with these weights, which are let go afterwards."""
         try:
             self.put(index, tensors)
@@ -212,32 +239,34 @@ class StreamedModel:
         for index, layer in enumerate(self.layers):
             vars(layer)["forward"] = partial(route, index, layer.forward)
         try:
-            return self.module(input_ids=ids.to(self.device), use_cache=False)
+            return self.text(input_ids=ids.to(self.device), use_cache=False)
         finally:
             for layer in self.layers:
                 del vars(layer)["forward"]
 
-    def _resume_at(self, target: int, hidden: Tensor | None, index: int, forward: Any, /, *args: Any, **kw: Any) -> Any:
-        if index == target:
-            raise _LayerDone(hidden_state(forward(*args, **kw)))
-        extras = self.extras[index]
-        return hidden if extras is None else (hidden, *extras)
+    def _resume_at(self, target: int, state: State, index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        handover = self.handovers[index]
+        if index < target:
+            return handover.answer(state if index == target - 1 else state[:1])
+        if index:
+            self.handovers[index - 1].refill(state, kwargs)
+        raise _LayerDone(handover.save(forward(*args, **kwargs), kwargs))
 
-    def run_layer(self, index: int, ids: Tensor, hidden: Tensor | None) -> Tensor:
-        """The output of layer `index`, given that of the layer before."""
+    def run_layer(self, index: int, ids: Tensor, state: State) -> State:
+        """What layer `index` hands over, given what the layer before did."""
         try:
-            self.forward(ids, partial(self._resume_at, index, hidden))
+            self.forward(ids, partial(self._resume_at, index, state))
         except _LayerDone as done:
-            return done.args[0].contiguous()
+            return done.args[0]
         raise self.unsupported(f"its forward skips layer {index}")
 
     def logits(self, ids: Tensor, hidden: Tensor) -> Tensor:
-        """Logits from the output of the last layer."""
-        return self.forward(ids, partial(self._resume_at, len(self.layers), hidden)).logits
+        """Logits from the last layer's hidden state."""
+        return self.forward(ids, partial(self._resume_at, len(self.layers), [hidden])).logits
 
-
-def hidden_state(output: Any) -> Tensor:
-    return output if isinstance(output, Tensor) else output[0]
+    def piece(self, hidden: Tensor, row: int, tokens: slice) -> Tensor:
+        """A view of some tokens of one row of a hidden state."""
+        return hidden[(*[slice(None)] * self.row_axis, slice(row, row + 1), tokens)]
 
 
 def require_finite(tensors: dict[str, Tensor]) -> None:

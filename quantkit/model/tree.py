@@ -1,5 +1,6 @@
 """The module tree: what to quantize in a layer, in which order, and where a channel factor can be folded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,7 +30,7 @@ class Absorber:
 
     def spread(self, factors: Tensor) -> Tensor:
         """From a factor for each of `channels` to one for each column."""
-        return factors.view(-1, 1, self.run).expand(-1, self.repeat, -1).flatten()
+        return factors.unflatten(-1, (-1, self.run)).repeat_interleave(self.repeat, -2).flatten(-2)
 
     @property
     def offset(self) -> float:
@@ -43,12 +44,21 @@ class InputGroup:
 
     columns: int
     linears: dict[str, int]  # name within the layer: rows
-    absorber: Absorber | None = None
+    absorber: Absorber | None = None  # groups that read the same norm have the same one
+    riders: tuple[str, ...] = ()  # dense matrices that read it too, such as a router, and are scaled along
+    # For experts, whose one entry in `linears` is a stack of matrices:
+    experts: int = 0
+    second: "InputGroup | None" = None  # their second projection, which is solved along with the first
 
     @property
     def first(self) -> str:
         """The Linear that the forward reaches first, which also names the group."""
         return next(iter(self.linears))
+
+    @property
+    def inlet(self) -> str:
+        """The module that is called with the input of all tokens."""
+        return self.first.rpartition(".")[0] if self.experts else self.first
 
     @property
     def rows(self) -> int:
@@ -59,8 +69,16 @@ class InputGroup:
 class LayerTree:
     groups: tuple[InputGroup, ...]  # in the order that the forward reaches them
     dense: dict[str, str]  # matrices left as they are: why
-    writers: dict[str, float]  # Linears whose outputs the layer adds to its input, the residual stream: by what gain
+    writers: dict[str, float]  # modules whose outputs the layer adds to its input, the residual stream: by what gain
+
+    @property
+    def every_group(self) -> list[InputGroup]:
+        return with_seconds(self.groups)
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
-        return {name: (rows, group.columns) for group in self.groups for name, rows in group.linears.items()}
+        return {name: (rows, group.columns) for group in self.every_group for name, rows in group.linears.items()}
+
+
+def with_seconds(groups: Iterable[InputGroup]) -> list[InputGroup]:
+    return [each for group in groups for each in (group, group.second) if each]

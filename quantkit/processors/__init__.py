@@ -1,11 +1,16 @@
-"""Processors pick the codes for weights that share an input. Tensors in, codes out."""
+"""Processors pick the codes for weights that share an input. Tensors in, codes out.
+
+Every tensor's first axis runs over B matrices that are solved side by side: many experts, or one Linear.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from quantkit.grids import IntGrid, Quantized
+
+ROUNDED = "rounded to nearest: the Hessian has no factorization"
 
 
 @dataclass(frozen=True)
@@ -18,13 +23,13 @@ class Treatment:
 class Problem:
     """Make `|X (weight - Q)'|` small, with Q on the grid."""
 
-    weight: Tensor  # [N, K]
-    hessian: Tensor  # X'X
+    weight: Tensor  # [B, N, K]
+    hessian: Tensor  # X'X, [B, K, K]
     grid: IntGrid
     damping: float
     # Given where the input has an absorber. It maps the wanted channel factors to ones that the absorber can hold.
     storable: Callable[[Tensor], Tensor] | None = None
-    # What errors in the N outputs cost: a Hessian [N, N], or only its diagonal [N].
+    # What errors in the N outputs cost: a Hessian [N, N], or only its diagonal [N]. All matrices share it.
     outputs: Tensor | None = None
 
 
@@ -32,12 +37,11 @@ class Problem:
 class Solution:
     """`quantized` stands for `W * balance`: the module that makes the input must divide it by `balance`."""
 
-    method: str  # the one that really chose the codes
     quantized: Quantized
-    balance: Tensor | None = None
-    fallback: str | None = None
+    balance: Tensor | None = None  # [B, K]
+    fallbacks: dict[int, str] = field(default_factory=dict)  # for the matrices that needed one
 
-    def weight(self) -> Tensor:
+    def weight(self, index: int | slice = slice(None)) -> Tensor:
         """The approximation of `W`, in float32."""
-        weight = self.quantized.dequantize()
-        return weight if self.balance is None else weight.div_(self.balance)
+        weight = self.quantized[index].dequantize()
+        return weight if self.balance is None else weight.div_(self.balance[index].unsqueeze(-2))

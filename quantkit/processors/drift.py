@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.hardware import tensor_cores
+from quantkit.processors.statistics import diagonal, median
 
 RIDGE = 0.2  # shares of the Hessian's diagonal, and of its median, that are added to it
 
@@ -27,24 +28,24 @@ class Drift:
     """
 
     def __init__(self, weight: Tensor, of_outputs: bool) -> None:
-        self._of_outputs, (rows, columns) = of_outputs, weight.shape
-        self._sums = weight.new_zeros(2, columns, rows if of_outputs else columns, dtype=torch.float32)
+        self._of_outputs, (count, rows, columns) = of_outputs, weight.shape
+        self._sums = weight.new_zeros(2, count, columns, rows if of_outputs else columns, dtype=torch.float32)
 
-    def add(self, half: int, x: Tensor, miss: Tensor) -> None:
-        self._sums[half] += x.T @ miss
+    def add(self, half: int, x: Tensor, miss: Tensor, matrix: int = 0) -> None:
+        self._sums[half, matrix] += x.T @ miss
 
     def correct(self, weight: Tensor, hessian: Tensor, most: float) -> tuple[Tensor, Tensor]:
-        """The weight to aim at, in float32, and the strength that it was moved with."""
-        weight, damped = weight.float(), hessian.clone()
-        damped.diagonal().add_(RIDGE * (hessian.diagonal() + hessian.diagonal().median())).clamp_(min=1e-30)
+        """The weights to aim at, in float32, and the strength that each matrix was moved with."""
+        weight, damped, energy = weight.float(), hessian.clone(), diagonal(hessian)
+        diagonal(damped).add_(RIDGE * (energy + median(energy))).clamp_(min=1e-30)
         lower, failed = torch.linalg.cholesky_ex(damped)
         del damped
         with tensor_cores():
             first, second = (torch.linalg.solve_triangular(lower, sums, upper=False) for sums in self._sums)
-            move = torch.linalg.solve_triangular(lower.T, first + second, upper=True)
+            move = torch.linalg.solve_triangular(lower.mT, first + second, upper=True)
             if not self._of_outputs:
-                first, second, move = (part @ weight.T for part in (first, second, move))
+                first, second, move = (part @ weight.mT for part in (first, second, move))
         # In these whitened terms, the product of the halves is what one half's move gains on the other's tokens.
-        strength = 4 * (first * second).sum() / first.add_(second).square_().sum()
+        strength = 4 * (first * second).sum((1, 2)) / first.add_(second).square_().sum((1, 2))
         strength = torch.where(failed.bool(), 0.0, strength.nan_to_num(0.0).clamp(0, 1) * most)
-        return weight.addcmul(move.nan_to_num_(0.0, 0.0, 0.0).T, strength), strength
+        return weight.addcmul(move.nan_to_num_(0.0, 0.0, 0.0).mT, strength[:, None, None]), strength

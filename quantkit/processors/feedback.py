@@ -6,36 +6,47 @@ from torch import Tensor
 from quantkit import kernels
 from quantkit.grids import IntGrid
 from quantkit.hardware import tensor_cores
+from quantkit.processors.statistics import diagonal
 
 BLOCK = 256  # columns for each kernel launch
 
 
-def factorize(hessian: Tensor, order: Tensor, ridge: Tensor) -> Tensor | None:
-    """The lower triangular L with `L'L = hessian + diag(ridge)`, in `order`; None if that is not positive definite."""
-    back = order.flip(0)
-    damped = hessian[back[:, None], back]
-    damped.diagonal().add_(ridge[back])
-    lower, failed = torch.linalg.cholesky_ex(damped)
+def pick(stack: Tensor, rows: Tensor, columns: Tensor | None = None) -> Tensor:
+    """Each matrix with its own order of rows and, if given, of columns."""
+    matrices = torch.arange(len(stack), device=stack.device)[:, None]
+    if columns is None:
+        return stack[matrices, rows]
+    return stack[matrices[..., None], rows[..., None], columns[:, None]]
+
+
+def factorize(hessian: Tensor, order: Tensor, ridge: Tensor) -> tuple[Tensor, list[int]]:
+    """The lower triangular L with `L'L = hessian + diag(ridge)`, in `order`, and the matrices for which that is not
+    positive definite. Their L is the identity."""
+    back = order.flip(1)
+    damped = pick(hessian, back, back)
+    diagonal(damped).add_(ridge.gather(1, back))
+    lower, info = torch.linalg.cholesky_ex(damped)
     del damped
     # A pivot that is only rounding noise would amplify the errors without bound.
-    if failed.bool() | ~(lower.diagonal().square() > 1e-6 * hessian.diagonal()[back]).all():
-        return None
-    return lower.T.flip(0, 1).contiguous()
+    sound = (diagonal(lower).square() > 1e-6 * diagonal(hessian).gather(1, back)).all(1) & (info == 0)
+    if failed := [matrix for matrix, good in enumerate(sound.tolist()) if not good]:
+        lower[failed] = torch.eye(order.shape[1], device=order.device)
+    return lower.mT.flip(1, 2).contiguous(), failed
 
 
 def sweep_columns(
     columns: Tensor, feedback: Tensor, group: Tensor, scales: Tensor, zeros: Tensor | None, grid: IntGrid
 ) -> Tensor:
-    """Codes `[K, N]` for `columns [K, N]`, which turn into their errors block by block."""
+    """Codes `[B, K, N]` for contiguous `columns [B, K, N]`, which turn into their errors block by block."""
     sweep = kernels.on(columns.device).sweep
-    scales, zeros = scales.T.contiguous(), None if zeros is None else zeros.T.contiguous()
+    scales, zeros = scales.mT.contiguous(), None if zeros is None else zeros.mT.contiguous()
     codes = torch.empty_like(columns, dtype=torch.int8)
     with tensor_cores():
-        for start in range(0, len(columns), BLOCK):
+        for start in range(0, columns.shape[1], BLOCK):
             block = slice(start, start + BLOCK)
-            carry = feedback[block, :start] @ columns[:start]
+            carry = feedback[:, block, :start] @ columns[:, :start]
             sweep(
-                columns[block], carry, feedback[block, block], group[block], scales, zeros, codes[block],
+                columns[:, block], carry, feedback[:, block, block], group[:, block], scales, zeros, codes[:, block],
                 grid.low, grid.high,
             )  # fmt: skip
     return codes

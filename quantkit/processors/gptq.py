@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from quantkit.grids import IntGrid, Quantized
-from quantkit.processors import Problem, Solution
+from quantkit.processors import ROUNDED, Problem, Solution
 from quantkit.processors.balance import balance_channels, balance_groups
-from quantkit.processors.feedback import factorize, sweep_columns
+from quantkit.processors.feedback import factorize, pick, sweep_columns
 from quantkit.processors.rtn import rtn, search_scales
+from quantkit.processors.statistics import diagonal
 from quantkit.processors.two_sided import group_order, round_two_sided
 
 RETRY_DAMPING = (0.01, 0.1, 1.0)
@@ -21,41 +22,50 @@ SHRINKAGE = 0.1
 
 
 def gptq(problem: Problem, effort: str | None) -> Solution:
-    hessian, grid, damping, outputs = problem.hessian, problem.grid, problem.damping, problem.outputs
-    energy, groups = hessian.diagonal(), grid.groups(len(hessian))
+    hessian, grid, outputs = problem.hessian, problem.grid, problem.outputs
+    energy, groups = diagonal(hessian), grid.groups(hessian.shape[-1])
     order = group_order(energy, groups) if effort == "best" else energy.argsort(descending=True, stable=True)
-    for used in [damping, *(more for more in RETRY_DAMPING if more > damping)]:
-        ridge = used * energy.mean() + (0.0 if effort == "fast" else SHRINKAGE) * energy
-        if (root := factorize(hessian, order, ridge)) is not None:
-            break
-    else:
-        reason = "rounded to nearest: the Hessian has no factorization"
-        return Solution("rtn", rtn(problem.weight, grid), fallback=reason)
+    mean, own = energy.mean(1, keepdim=True), (0.0 if effort == "fast" else SHRINKAGE) * energy
+    ridge = problem.damping * mean + own
+    root, failed = factorize(hessian, order, ridge)
+    fallbacks: dict[int, str] = {}
+    for more in (more for more in RETRY_DAMPING if more > problem.damping and failed):
+        fallbacks |= dict.fromkeys(failed, f"damping raised to {more}")
+        ridge[failed] = (more * mean + own)[failed]
+        root[failed], still = factorize(hessian[failed], order[failed], ridge[failed])
+        failed = [failed[place] for place in still]
 
     weight = problem.weight.to(torch.float32, copy=True)
-    importance, balance = energy + ridge, None
+    importance, balance = (energy + ridge).clamp_(min=1e-30), None
     if problem.storable is not None:
-        pivots = torch.empty_like(energy).scatter_(0, order, root.diagonal()).square_()
+        pivots = torch.empty_like(energy).scatter_(1, order, diagonal(root)).square_()
         if effort == "fast":
             wanted = balance_channels(weight, pivots)
         else:
             costs = outputs.diagonal() if outputs is not None and outputs.ndim == 2 else outputs
             wanted = balance_groups(weight, pivots, groups, costs)
         balance = problem.storable(wanted)
-        weight *= balance
-        root /= balance[order]
+        weight *= balance[:, None]
+        root /= balance.gather(1, order)[:, None]
         importance /= balance.square()
     if effort == "best":
         quantized = round_two_sided(weight, root, order, outputs, grid)
     else:
         quantized = _round(weight, root, order, importance, grid)
-    return Solution("gptq", quantized, balance, None if used == damping else f"damping raised to {used}")
+    if failed:
+        quantized[failed] = rtn(problem.weight[failed], grid)
+        if balance is not None:
+            balance[failed] = 1
+    return Solution(quantized, balance, fallbacks | dict.fromkeys(failed, ROUNDED))
 
 
 def _round(weight: Tensor, root: Tensor, order: Tensor, importance: Tensor, grid: IntGrid) -> Quantized:
     """With scales fixed beforehand, which leaves the order of the columns free. Uses up `weight` and `root`."""
-    scales, zeros = search_scales(weight, importance / importance.mean(), grid)
-    feedback = root.div_(root.diagonal().clone()[:, None])
-    columns = torch.index_select(weight.T.contiguous(), 0, order, out=weight.view(weight.T.shape))
-    codes = sweep_columns(columns, feedback, order // (len(order) // scales.shape[1]), scales, zeros, grid)
-    return grid.store(codes[order.argsort()].T.contiguous(), scales, zeros)
+    scales, zeros = search_scales(weight, importance / importance.mean(1, keepdim=True), grid)
+    feedback = root.div_(diagonal(root).clone()[..., None])
+    count, rows, width = weight.shape
+    places = (order + width * torch.arange(count, device=order.device)[:, None]).flatten()
+    columns = torch.index_select(weight.mT.contiguous().view(-1, rows), 0, places, out=weight.view(-1, rows))
+    group = order // (width // scales.shape[2])
+    codes = sweep_columns(columns.view(count, width, rows), feedback, group, scales, zeros, grid)
+    return grid.store(pick(codes, order.argsort()).mT.contiguous(), scales, zeros)

@@ -8,31 +8,35 @@ from quantkit.hardware import tensor_cores
 
 
 class Hessian:
-    """The running sum `X'X` over tokens."""
+    """For each of `count` matrices, the running sum `X'X` over its tokens."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self._lower = torch.zeros(width, width, dtype=torch.float32, device=device)
+    def __init__(self, width: int, device: torch.device, count: int = 1) -> None:
+        self._lower = torch.zeros(count, width, width, dtype=torch.float32, device=device)
 
-    def add(self, x: Tensor) -> None:
-        kernels.on(x.device).add_gram(self._lower, x)
+    def add(self, x: Tensor, matrix: int = 0) -> None:
+        kernels.on(x.device).add_gram(self._lower[matrix], x)
 
     def finish(self) -> Tensor:
         hessian = self._lower.tril_()
-        return hessian.add_(hessian.tril(-1).T)
+        return hessian.add_(hessian.tril(-1).mT)
+
+
+def diagonal(stack: Tensor) -> Tensor:
+    return stack.diagonal(dim1=-2, dim2=-1)
+
+
+def median(values: Tensor) -> Tensor:
+    """Of each row, as a column."""
+    return values.median(1, keepdim=True).values
 
 
 def temper(hessian: Tensor, tokens: int) -> Tensor:
     """With far fewer tokens than columns, the correlations between columns are mostly chance, so they are shrunk."""
-    kept = min(2 * tokens / len(hessian), 1.0)
-    return hessian if kept == 1 else (hessian * kept).diagonal_scatter(hessian.diagonal())
+    kept = min(2 * tokens / hessian.shape[-1], 1.0)
+    return hessian if kept == 1 else (hessian * kept).diagonal_scatter(diagonal(hessian), 0, -2, -1)
 
 
 def energy(matrix: Tensor, hessian: Tensor | None) -> Tensor:
-    """`|X M'|^2` as a scalar tensor, or `|M|^2` without a Hessian."""
+    """For each row m, `|X m|^2`, or `|m|^2` without a Hessian."""
     with tensor_cores():
-        return torch.dot((matrix if hessian is None else matrix @ hessian).flatten(), matrix.flatten())
-
-
-def relative_error(weight: Tensor, approximation: Tensor, hessian: Tensor | None = None) -> Tensor:
-    weight = weight.float()
-    return (energy(weight - approximation, hessian).clamp(min=0) / energy(weight, hessian).clamp(min=1e-30)).sqrt()
+        return (matrix.square() if hessian is None else (matrix @ hessian).mul_(matrix)).sum(-1)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from quantkit.grids import IntGrid, Quantized
 from quantkit.hardware import tensor_cores
-from quantkit.processors.feedback import factorize, sweep_columns
+from quantkit.processors.feedback import factorize, pick, sweep_columns
+from quantkit.processors.statistics import diagonal
 
 SLICES = 16
 # G is estimated from few, noisy gradients, so its diagonal grows by these shares of itself and of its mean.
@@ -19,84 +20,88 @@ OUTPUT_SHRINKAGE, OUTPUT_DAMPING = 0.3, 0.1
 
 def group_order(energy: Tensor, groups: int) -> Tensor:
     """Columns by falling energy, as far as that keeps each group together."""
-    peaks, within = energy.view(groups, -1).sort(dim=1, descending=True, stable=True)
-    among = peaks[:, 0].argsort(descending=True, stable=True)
-    return (among[:, None] * within.shape[1] + within[among]).flatten()
+    peaks, within = energy.unflatten(1, (groups, -1)).sort(descending=True, stable=True)
+    among = peaks[..., 0].argsort(descending=True, stable=True)
+    return (among[..., None] * within.shape[2] + pick(within, among)).flatten(1)
 
 
 def round_two_sided(weight: Tensor, root: Tensor, order: Tensor, outputs: Tensor | None, grid: IntGrid) -> Quantized:
     """`root` factorizes the inputs' Hessian in `order`, which comes from `group_order`."""
     sweeper = _GroupSweep(root, grid)
     rows, size, feedback = _slices(weight, outputs)
-    errors = weight[rows[:, None], order]  # each slice turns into its errors
+    errors = pick(weight, rows, order)  # each slice turns into its errors
     parts = []
     with tensor_cores():
-        for start in range(0, len(rows), size):
+        for start in range(0, rows.shape[1], size):
             part = slice(start, start + size)
-            target = errors[part]
+            target = errors[:, part]
             if feedback is not None:
-                target = target.addmm(feedback[part, :start], errors[:start])
+                target = target.baddbmm(feedback[:, part, :start], errors[:, :start])
             parts.append(sweeper.round(target))
-            errors[part] -= parts[-1].dequantize()
-    solved, back = Quantized.stack(parts), rows.argsort()[:, None]
-    groups = order[:: sweeper.size].argsort()
-    zeros = None if solved.zeros is None else solved.zeros[back, groups]
-    return Quantized(solved.codes[back, order.argsort()], solved.scales[back, groups], zeros)
+            errors[:, part] -= parts[-1].dequantize()
+    solved, back = Quantized.join_rows(parts), rows.argsort()
+    groups = order[:, :: sweeper.size].argsort()
+    zeros = None if solved.zeros is None else pick(solved.zeros, back, groups)
+    return Quantized(pick(solved.codes, back, order.argsort()), pick(solved.scales, back, groups), zeros)
 
 
 def _slices(weight: Tensor, outputs: Tensor | None) -> tuple[Tensor, int, Tensor | None]:
     """The order of the rows, how many make a slice, and what each takes in of the errors of earlier slices."""
-    if outputs is not None and outputs.ndim == 2:
-        steps = torch.linalg.vector_norm(weight, dim=1)  # a row's errors are in proportion to its weights
-        steps = (steps / steps.mean()).clamp_(min=1e-6)
-        costs = outputs * steps * steps[:, None]
-        energy = costs.diagonal()
-        rows, size = energy.argsort(descending=True, stable=True), -(-len(weight) // SLICES)
-        if (root := factorize(costs, rows, OUTPUT_SHRINKAGE * energy + OUTPUT_DAMPING * energy.mean())) is not None:
-            return rows, size, _between_blocks(root, size).mul_(steps[rows, None]).div_(steps[rows])
-    return torch.arange(len(weight), device=weight.device), len(weight), None
+    count, height, _ = weight.shape
+    if outputs is None or outputs.ndim < 2:
+        return torch.arange(height, device=weight.device).expand(count, -1), height, None
+    steps = torch.linalg.vector_norm(weight, dim=2)  # a row's errors are in proportion to its weights
+    steps = (steps / steps.mean(1, keepdim=True).clamp(min=1e-30)).clamp_(min=1e-6)
+    costs = outputs * steps[:, None] * steps[..., None]
+    energy = diagonal(costs)
+    rows, size = energy.argsort(descending=True, stable=True), -(-height // SLICES)
+    root, _ = factorize(costs, rows, OUTPUT_SHRINKAGE * energy + OUTPUT_DAMPING * energy.mean(1, keepdim=True))
+    steps = steps.gather(1, rows)
+    return rows, size, _between_blocks(root, size).mul_(steps[..., None]).div_(steps[:, None])
 
 
 def _between_blocks(root: Tensor, size: int) -> Tensor:
     """How far a block's best values move for each error in the blocks before it. Uses up `root`."""
-    for start in range(size, len(root), size):
-        block = slice(start, start + size)
-        root[block, :start] = torch.linalg.solve_triangular(root[block, block], root[block, :start], upper=False)
+    for start in range(size, root.shape[1], size):
+        band = root[:, start : start + size]
+        band[..., :start] = torch.linalg.solve_triangular(
+            band[..., start : start + size], band[..., :start], upper=False
+        )
     return root
 
 
 class _GroupSweep:
     def __init__(self, root: Tensor, grid: IntGrid) -> None:
-        self.grid, self.size = grid, grid.group_size or len(root)
+        self.grid, self.size = grid, grid.group_size or root.shape[1]
         self.ratios = torch.tensor(grid.search_ratios(), device=root.device)
-        self.roots = [
-            root[start : start + self.size, start : start + self.size] for start in range(0, len(root), self.size)
-        ]
-        self.within = [block / block.diagonal()[:, None] for block in self.roots]
+        self.blocks = [slice(start, start + self.size) for start in range(0, root.shape[1], self.size)]
+        self.roots = [root[:, block, block] for block in self.blocks]
+        self.within = [block / diagonal(block)[..., None] for block in self.roots]
         self.between = _between_blocks(root, self.size)
-        self.one_group = torch.zeros(self.size, dtype=torch.int64, device=root.device)
+        self.one_group = torch.zeros(len(root), self.size, dtype=torch.int64, device=root.device)
 
     def round(self, weight: Tensor) -> Quantized:
         at_once = 1 << (21 if weight.is_cpu and self.size <= 256 else 26)  # candidates' weights; few stay in cache
-        return Quantized.stack([*map(self._round, weight.split(max(1, at_once // (len(self.ratios) * self.size))))])
+        rows = max(1, at_once // (len(weight) * len(self.ratios) * self.size))
+        return Quantized.join_rows([*map(self._round, weight.split(rows, 1))])
 
     def _round(self, weight: Tensor) -> Quantized:
-        errors, rows = weight.T.clone(memory_format=torch.contiguous_format), len(weight)
+        errors, (count, rows, _) = weight.mT.clone(memory_format=torch.contiguous_format), weight.shape
         places = torch.arange(rows, device=weight.device)
         codes, scales, zeros = [], [], []
-        for group, start in enumerate(range(0, len(errors), self.size)):
-            block = slice(start, start + self.size)
-            target = errors[block].addmm(self.between[block, :start], errors[:start])
-            scale, zero = self.grid.candidates(target.T, self.ratios)
-            scale, zero = scale.view(-1, 1), None if zero is None else zero.view(-1, 1)
-            trials = target.repeat(1, len(self.ratios))  # each candidate as further rows
-            tried = sweep_columns(trials, self.within[group], self.one_group, scale, zero, self.grid)
-            losses = (self.roots[group] @ trials).square_().sum(0)
-            best = places.add(losses.view(-1, rows).min(0).indices, alpha=rows)
-            codes.append(tried.index_select(1, best))
-            scales.append(scale.index_select(0, best))
-            errors[block].addcmul_(codes[-1], scales[-1].T, value=-1)
+        for block, root, within in zip(self.blocks, self.roots, self.within, strict=True):
+            target = errors[:, block].baddbmm(self.between[:, block, : block.start], errors[:, : block.start])
+            scale, zero = self.grid.candidates(target.mT, self.ratios)
+            scale = scale.transpose(0, 1).reshape(count, -1, 1)
+            zero = None if zero is None else zero.transpose(0, 1).reshape(count, -1, 1)
+            trials = target.repeat(1, 1, len(self.ratios))  # each candidate as further rows
+            tried = sweep_columns(trials, within, self.one_group, scale, zero, self.grid)
+            losses = (root @ trials).square_().sum(1)
+            best = places.add(losses.view(count, -1, rows).min(1, keepdim=True).indices, alpha=rows)
+            codes.append(tried.gather(2, best.expand(-1, self.size, -1)))
+            scales.append(scale.gather(1, best.mT))
+            errors[:, block].addcmul_(codes[-1], scales[-1].mT, value=-1)
             if zero is not None:
-                zeros.append(zero.index_select(0, best))
-                errors[block].addcmul_(zeros[-1].T, scales[-1].T)
-        return self.grid.store(torch.cat(codes).T, torch.cat(scales, 1), torch.cat(zeros, 1) if zeros else None)
+                zeros.append(zero.gather(1, best.mT))
+                errors[:, block].addcmul_(zeros[-1].mT, scales[-1].mT)
+        return self.grid.store(torch.cat(codes, 1).mT, torch.cat(scales, 2), torch.cat(zeros, 2) if zeros else None)

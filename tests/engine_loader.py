@@ -1,0 +1,145 @@
+"""Gives checkpoints to vLLM's or SGLang's own config parser and weight loader, on a CPU.
+
+Run it with a Python that has the engine: engine_loader.py {vllm,sglang} FOLDER... For each folder it prints a JSON
+line with `outcome`: "loads", "raises", or "wrong" if no error came although a weight was not filled or a code was
+lost. Only the choice of GPU kernels is stubbed, so their limits on shapes are not checked, and nothing is computed.
+"""
+
+import importlib.abc
+import importlib.machinery
+import json
+import logging
+import os
+import re
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import torch
+from safetensors.torch import load_file
+
+UNFILLED = -123456789
+# What a checkpoint with quantized weights alone does not hold.
+OPTIONAL = re.compile(r"\.[qkv]_(scale|zero_point)$|prob_scale$|g_idx|weight_shape$|inv_freq$")
+UNKNOWN = re.compile(r"are not supported for now|was supported in vLLM until|has no SGL?lang implementation")
+
+
+class Inert:
+    def __init__(self, *args, **kwargs):
+        pass
+
+
+def vllm():
+    os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+    from vllm import __version__, config, distributed
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.fused_moe.oracle import int_wna16
+    from vllm.platforms import current_platform
+
+    type(current_platform).check_and_update_config = classmethod(lambda *_: None)
+    linear.choose_mp_linear_kernel = lambda *_, **__: Inert
+    int_wna16.select_wna16_moe_backend = lambda *_, **__: (int_wna16.WNA16MoEBackend.MARLIN, Inert)
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors  # noqa: F401
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.model_executor.models.registry import _LazyRegisteredModel, _ModelInfo
+
+    # In this process: a new one for each model would take most of the time.
+    _LazyRegisteredModel.inspect_model_cls = lambda self: _ModelInfo.from_model_cls(self.load_model_cls())
+
+    def build(folder, meeting):
+        model = config.ModelConfig(
+            folder, skip_tokenizer_init=True, enforce_eager=True, dtype="bfloat16", max_model_len=64
+        )
+        settings = config.VllmConfig(model_config=model)
+        build.current = config.set_current_vllm_config(settings)
+        build.current.__enter__()
+        distributed.init_distributed_environment(1, 0, meeting, 0, "gloo")
+        distributed.initialize_model_parallel(1, 1)
+        return initialize_model(settings)
+
+    return build, __version__
+
+
+class AbsentKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """SGLang imports its compiled packages even where it does not call them."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] in ("sgl_kernel", "flashinfer", "tilelang"):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return MagicMock(__name__=spec.name, __path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+def sglang():
+    sys.meta_path.append(AbsentKernels())
+    from sglang import __version__
+    from sglang.srt import distributed, runtime_context
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.layers.dp_attention import initialize_dp_attention
+    from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+    from sglang.srt.model_loader import loader
+    from sglang.srt.models.registry import ModelRegistry  # noqa: F401
+    from sglang.srt.server_args import ServerArgs
+
+    CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
+
+    def build(folder, meeting):
+        arguments = ServerArgs(model_path=folder, device="cpu", dtype="bfloat16", skip_tokenizer_init=True)
+        runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(0))
+        model, load = ModelConfig.from_server_args(arguments), LoadConfig()
+        distributed.init_distributed_environment(1, 0, meeting, 0, "gloo")
+        distributed.initialize_model_parallel()
+        initialize_dp_attention(arguments)
+        return loader._initialize_model(model, load, loader._get_quantization_config(model, load))
+
+    return build, __version__
+
+
+def check(build, folder, meeting):
+    torch.set_default_dtype(torch.bfloat16)
+    model = build(folder, meeting)
+    parameters = {name: weight.data for name, weight in model.named_parameters() if not OPTIONAL.search(name)}
+    for weight in parameters.values():
+        weight.fill_(UNFILLED if weight.dtype == torch.int32 else torch.nan if weight.is_floating_point() else 0)
+    stored = {name: tensor for shard in Path(folder).glob("*.safetensors") for name, tensor in load_file(shard).items()}
+    model.load_weights(iter(sorted(stored.items())))
+    # Rows beyond the vocabulary are padding.
+    unfilled = [name for name, weight in parameters.items() if (weight.isnan() | weight.eq(UNFILLED)).any()]
+    ours, theirs = (sum(int(t.sum()) for name, t in each.items() if "packed" in name) for each in (stored, parameters))
+    detail = f"not filled: {', '.join(unfilled[:3])}" if unfilled else "codes are lost" if ours != theirs else ""
+    return {"outcome": "wrong" if detail else "loads", "detail": detail, "class": type(model).__name__}
+
+
+def main():
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    results, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
+    os.dup2(2, 1)
+    logging.disable(logging.ERROR)
+    build, version = {"vllm": vllm, "sglang": sglang}[sys.argv[1]]()
+    print(version, file=results, flush=True)
+    for folder in sys.argv[2:]:
+        if not (child := os.fork()):  # engines keep one model's settings for the life of a process
+            try:
+                with tempfile.TemporaryDirectory() as scratch:
+                    result = check(build, folder, f"file://{scratch}/group")
+            except Exception as error:
+                traceback.print_exc()
+                result = {
+                    "outcome": "lacks" if UNKNOWN.search(str(error)) else "raises",
+                    "detail": " ".join(repr(error).split())[:300],
+                }
+            print(json.dumps({"folder": folder} | result), file=results, flush=True)
+            os._exit(0)
+        os.waitpid(child, 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Logits of a checkpoint from transformers and compressed-tensors alone, also where transformers cannot load it."""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationScheme
+from safetensors.torch import load_file, save_file
+
+
+def tensors(folder):
+    return {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+
+
+def load(folder):
+    """As a user would load it. Anything missing or left over is an error."""
+    model, info = from_pretrained(folder)
+    assert not info["missing_keys"] and not info["unexpected_keys"] and not info["mismatched_keys"], info
+    return model
+
+
+def load_decoded(folder):
+    """compressed-tensors decodes each Linear, and the experts are put into the fused form that the class declares."""
+    config, weights = json.loads((folder / "config.json").read_text()), tensors(folder)
+    config.pop("transformers_weights", None)
+    (group,) = config.pop("quantization_config")["config_groups"].values()
+    scheme, library = QuantizationScheme(**group), BaseCompressor.get_value_from_registry(group["format"])
+    for module in [name.removesuffix(".weight_packed") for name in weights if name.endswith(".weight_packed")]:
+        names = [name for name in weights if name.startswith(f"{module}.weight_")]
+        parts = {name.removeprefix(f"{module}."): weights.pop(name) for name in names}
+        weights[f"{module}.weight"] = library.decompress(parts, scheme)["weight"]
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copytree(folder, scratch, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*.safetensors*"))
+        Path(scratch, "config.json").write_text(json.dumps(config))
+        save_file(weights, Path(scratch, "model.safetensors"), {"format": "pt"})
+        model, info = from_pretrained(Path(scratch))
+    for name in info["missing_keys"]:
+        _fuse(model, name, weights)
+    return model
+
+
+def _fuse(model, name, weights):
+    path, layer, block, leaf, bias = re.fullmatch(r"(.*\.(\d+)\.(.*experts))\.(\w+_proj)(_bias)?", name).groups()
+    module, fused = model.get_submodule(path), model.get_parameter(name)
+    for expert, target in enumerate(fused.data):
+        parts = []
+        for part in ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,):
+            (key,) = (
+                key
+                for key in weights
+                if key.endswith(f".{layer}.{block}.{expert}.{part}.{'bias' if bias else 'weight'}")
+            )
+            parts.append(weights[key])
+        joined = torch.cat(parts) if getattr(module, "is_concatenated", True) else torch.stack(parts, 1).flatten(0, 1)
+        target.copy_(joined.t() if getattr(module, "is_transposed", True) else joined)
+
+
+def from_pretrained(folder):
+    kind = type(transformers.AutoConfig.from_pretrained(folder))
+    multimodal = kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    loader = transformers.AutoModelForMultimodalLM if multimodal else transformers.AutoModelForCausalLM
+    return loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return getattr(model, "thinker", model)(input_ids=ids, use_cache=False).logits
+
+
+def divergence(ours, theirs):
+    """KL(theirs || ours) for each token, from logits."""
+    ours, theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
+    return (theirs.exp() * (theirs - ours)).sum(-1).flatten()
