@@ -10,6 +10,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ def quantkit_job(options: argparse.Namespace) -> Job:
 def llmcompressor_job(options: argparse.Namespace) -> Job:
     from datasets import Dataset
     from llmcompressor import oneshot
+    from llmcompressor.modeling.moe.linearize import load_quantizable_moe
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
@@ -48,7 +50,8 @@ def llmcompressor_job(options: argparse.Namespace) -> Job:
         group = {"targets": ["Linear"], "weights": weights | {"group_size": options.group_size}}
         scheme = {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
         awq = options.job.endswith("awq")
-        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=options.peer_dtype)
+        with load_quantizable_moe() if "experts" in (model / "config.json").read_text() else nullcontext():
+            loaded = AutoModelForCausalLM.from_pretrained(model, dtype=options.peer_dtype)
         tokenizer = AutoTokenizer.from_pretrained(model)
         oneshot(
             model=loaded,
@@ -60,6 +63,17 @@ def llmcompressor_job(options: argparse.Namespace) -> Job:
         )
         loaded.save_pretrained(output, save_compressed=True)
         tokenizer.save_pretrained(output)
+
+    return run
+
+
+def gptqmodel_job(options: argparse.Namespace) -> Job:
+    from gptqmodel import GPTQModel, QuantizeConfig
+
+    def run(model: Path, output: Path, ids: list[list[int]]) -> None:
+        loaded = GPTQModel.load(str(model), QuantizeConfig(bits=options.bits, group_size=options.group_size))
+        loaded.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids])
+        loaded.save(str(output))
 
     return run
 
@@ -86,7 +100,12 @@ def autoround_job(options: argparse.Namespace) -> Job:
     return run
 
 
-PEERS = {"llm-compressor-gptq": llmcompressor_job, "llm-compressor-awq": llmcompressor_job, "auto-round": autoround_job}
+PEERS = {
+    "llm-compressor-gptq": llmcompressor_job,
+    "llm-compressor-awq": llmcompressor_job,
+    "gptqmodel": gptqmodel_job,
+    "auto-round": autoround_job,
+}
 
 
 def main() -> None:
@@ -127,7 +146,8 @@ def main() -> None:
     result["host_gib"] = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
     if gpu:
         result["gpu_gib"] = torch.cuda.max_memory_reserved() / 2**30
-    print(json.dumps(result))
+        result["gpu_allocated_gib"] = torch.cuda.max_memory_allocated() / 2**30
+    print("\n" + json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def launch(options: argparse.Namespace, job: str, *arguments: object) -> dict[st
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"job"')))
 
 
 def record(work: Path, result: dict[str, Any]) -> None:

@@ -1,27 +1,38 @@
-"""Speed and memory on a GPU: a random model of Llama-3-8B's shapes, 128 x 2048 tokens, int4 in groups of 128."""
+"""Speed and memory on a GPU: a random model of a real one's shapes, 128 x 2048 tokens, int4 in groups of 128."""
 
 import argparse
 import json
 import shutil
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from launch import add_common_arguments, launch, record
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 128256
-SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8},
+    "qwen3_moe": {
+        "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True,
+    },
+    "deepseek_v3": {"first_k_dense_replace": 0},  # the defaults are the real model's
+}  # fmt: skip
+FEW_EXPERTS = {"qwen3_moe": {"num_experts": 8}, "deepseek_v3": {"n_routed_experts": 16}}
 
 
-def make_model(work: Path, layers: int) -> Path:
-    folder = work / f"llama-{layers}"
+def make_model(work: Path, kind: str, layers: int, **changes: Any) -> Path:
+    folder = work / f"{kind}-{layers}{'-small' * bool(changes)}"
     if not folder.exists():
         torch.manual_seed(0)
-        config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, max_position_embeddings=8192, **SHAPES)
+        sizes = {"vocab_size": VOCABULARY, "num_hidden_layers": layers, "max_position_embeddings": 8192}
+        config = AutoConfig.for_model(kind, **sizes | SHAPES[kind] | changes)
         with torch.device("cuda"):
             AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="5GB")
-        tokenizer = Tokenizer(models.WordLevel({"<unk>": 0}, "<unk>"))  # the peer wants one, even for token ids
+        tokenizer = Tokenizer(models.WordLevel({"<unk>": 0}, "<unk>"))  # the peers want one, even for token ids
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<unk>").save_pretrained(folder)
         torch.cuda.empty_cache()
     return folder
@@ -37,22 +48,27 @@ def make_rows(work: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_common_arguments(parser)
-    parser.add_argument("--extrapolate", nargs="*", default=[], help="jobs to time on 1 and 3 layers instead of 32")
+    parser.add_argument("--shapes", choices=SHAPES, default="llama")
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--extrapolate", nargs="*", default=[], help="jobs to time on 1 and --short layers instead")
+    parser.add_argument("--short", type=int, default=3)
     parser.add_argument("--cap", type=float, help="GiB of GPU memory that torch may take")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    rows, output, single = make_rows(options.work), options.work / "output", make_model(options.work, 1)
+    rows, output = make_rows(options.work), options.work / "output"
+    model = partial(make_model, options.work, options.shapes)
 
     for job in options.jobs:
         short = job in options.extrapolate
-        more = ["--warm-up", single, *["--shallow", single] * short, *["--cap", options.cap] * bool(options.cap)]
-        result = launch(options, job, make_model(options.work, 3 if short else options.layers), output, rows, *more)
+        more = ["--warm-up", model(1, **FEW_EXPERTS.get(options.shapes, {}))]
+        more += [*(["--shallow", model(1)] if short else []), *["--cap", options.cap] * bool(options.cap)]
+        result = launch(options, job, model(options.short if short else options.layers), output, rows, *more)
         shutil.rmtree(output)
         if short:
-            result["seconds"] += (result["seconds"] - result["shallow_seconds"]) / 2 * (options.layers - 3)
-        facts = {"layers": options.layers, "cap": options.cap, "device": torch.cuda.get_device_name()}
-        record(options.work, result | facts)
+            result["layer_seconds"] = (result["seconds"] - result["shallow_seconds"]) / (options.short - 1)
+            result["seconds"] += result["layer_seconds"] * (options.layers - options.short)
+        facts = {"shapes": options.shapes, "layers": options.layers, "cap": options.cap}
+        record(options.work, result | facts | {"device": torch.cuda.get_device_name()})
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     results = [json.loads(line) for line in (parser.parse_args().work / "results.jsonl").read_text().splitlines()]
     scored = {(r["model"], r["bits"], r["job"]): r for r in results if "kl" in r}
-    timed = {r["job"]: r for r in results if r.get("layers") == 32 and not r["cap"]}
+    timed = {r["job"]: r for r in results if (r.get("shapes"), r.get("layers"), r.get("cap")) == ("llama", 32, None)}
 
     for place, model in enumerate(dict.fromkeys(name for name, _, _ in scored)):
         mine = {(bits, job): result for (name, bits, job), result in scored.items() if name == model}

@@ -112,8 +112,8 @@ def _engine(
 
 def _split_objections(model: StreamedModel, matrix: _Matrix, gpus: int) -> Iterator[str]:
     """Both engines give each GPU whole heads and whole groups."""
-    heads, shared = (getattr(model.config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
-    if isinstance(heads, int) and (heads % gpus or (isinstance(shared, int) and shared % gpus and gpus % shared)):
+    heads, shared = model.size("num_attention_heads"), model.size("num_key_value_heads")
+    if heads % gpus or (shared % gpus and gpus % shared):
         yield "the attention heads do not divide evenly"
     size, columns = matrix.grid.group_size, matrix.group.columns
     if size not in (None, *ENGINE_GROUPS):

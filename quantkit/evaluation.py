@@ -16,7 +16,8 @@ from quantkit.hardware import device_memory, pick_device, working_on
 from quantkit.model.activations import Activations, advance, bytes_per_token, logit_slices, make_batches
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.rehearsal import rehearsal
-from quantkit.model.stream import StreamedModel, require_finite
+from quantkit.model.shards import require_finite
+from quantkit.model.stream import StreamedModel
 from quantkit.progress import Progress
 from quantkit.recipe import DataOptions, validate
 

@@ -126,8 +126,9 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     sample = None
     if methods != {"rtn"}:
         widest = max(shapes[key][1] for key in treatments)
+        shared = [group.columns * group.experts // 32 for tree in trees for group in tree.groups]  # experts share them
         encoder = Encoder(source.folder, model.vocabulary, trust_remote_code)
-        sample = draw(recipe, encoder, model.positions, *default_amount(widest), seed=recipe.seed)
+        sample = draw(recipe, encoder, model.positions, *default_amount(max(widest, *shared)), seed=recipe.seed)
         if recipe.samples and len(sample.rows) < recipe.samples:
             notes.append(f"The data has only {len(sample.rows)} of the {recipe.samples} rows asked for.")
         if sample.tokens < widest:

@@ -10,6 +10,11 @@ if not torch.cuda.is_available():
 import tiny  # noqa: E402
 
 
+def pytest_addoption(parser):
+    for engine in ("vllm", "sglang"):
+        parser.addoption(f"--{engine}-python", help=f"a Python that has {engine}, to try its weight loader")
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """Four layers in several shards, with a tokenizer. Tests that change it work on `own_llama`."""

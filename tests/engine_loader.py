@@ -39,6 +39,7 @@ def vllm():
     from vllm.platforms import current_platform
 
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
+    torch.library.define("_C::gelu_quick", "(Tensor x) -> Tensor")
     linear.choose_mp_linear_kernel = lambda *_, **__: Inert
     int_wna16.select_wna16_moe_backend = lambda *_, **__: (int_wna16.WNA16MoEBackend.MARLIN, Inert)
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors  # noqa: F401
@@ -79,20 +80,26 @@ class AbsentKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def sglang():
     sys.meta_path.append(AbsentKernels())
+    from sglang.srt import utils
+
+    utils.get_device = utils.common.get_device = lambda *_: "cpu"
     from sglang import __version__
     from sglang.srt import distributed, runtime_context
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.layers.dp_attention import initialize_dp_attention
     from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+    from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.model_loader import loader
     from sglang.srt.models.registry import ModelRegistry  # noqa: F401
     from sglang.srt.server_args import ServerArgs
 
     CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
+    factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:8])
 
     def build(folder, meeting):
-        arguments = ServerArgs(model_path=folder, device="cpu", dtype="bfloat16", skip_tokenizer_init=True)
+        plain = {"skip_tokenizer_init": True, "disable_radix_cache": True, "attention_backend": "triton"}
+        arguments = ServerArgs(model_path=folder, device="cpu", dtype="bfloat16", **plain)
         runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(0))
         model, load = ModelConfig.from_server_args(arguments), LoadConfig()
         distributed.init_distributed_environment(1, 0, meeting, 0, "gloo")
@@ -110,11 +117,10 @@ def check(build, folder, meeting):
     for weight in parameters.values():
         weight.fill_(UNFILLED if weight.dtype == torch.int32 else torch.nan if weight.is_floating_point() else 0)
     stored = {name: tensor for shard in Path(folder).glob("*.safetensors") for name, tensor in load_file(shard).items()}
-    model.load_weights(iter(sorted(stored.items())))
-    # Rows beyond the vocabulary are padding.
+    model.load_weights((name, t.bfloat16() if t.is_floating_point() else t) for name, t in sorted(stored.items()))
     unfilled = [name for name, weight in parameters.items() if (weight.isnan() | weight.eq(UNFILLED)).any()]
     ours, theirs = (sum(int(t.sum()) for name, t in each.items() if "packed" in name) for each in (stored, parameters))
-    detail = f"not filled: {', '.join(unfilled[:3])}" if unfilled else "codes are lost" if ours != theirs else ""
+    detail = f"not filled: {', '.join(unfilled)}" if unfilled else "codes are lost" if ours != theirs else ""
     return {"outcome": "wrong" if detail else "loads", "detail": detail, "class": type(model).__name__}
 
 

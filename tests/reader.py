@@ -11,15 +11,17 @@ import transformers
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file, save_file
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 
 def tensors(folder):
     return {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
 
 
-def load(folder):
+def load(folder, **options):
     """As a user would load it. Anything missing or left over is an error."""
-    model, info = from_pretrained(folder)
+    model, info = from_pretrained(folder, **options)
     assert not info["missing_keys"] and not info["unexpected_keys"] and not info["mismatched_keys"], info
     return model
 
@@ -44,6 +46,25 @@ def load_decoded(folder):
     return model
 
 
+def load_with_converters(folder):
+    """As docs/engines.md has it, for experts that transformers expects fused."""
+    kind = transformers.AutoConfig.from_pretrained(folder).model_type
+    before = get_checkpoint_conversion_mapping(kind) or []
+    single = [
+        WeightConverter(
+            ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"],
+            "experts.gate_up_proj",
+            [MergeModulelist(), Concatenate(dim=1)],
+        ),
+        WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [MergeModulelist()]),
+    ]
+    register_checkpoint_conversion_mapping(kind, before + single, overwrite=True)
+    try:
+        return load(folder, transformers_weights=None)
+    finally:
+        register_checkpoint_conversion_mapping(kind, before, overwrite=True)
+
+
 def _fuse(model, name, weights):
     path, layer, block, leaf, bias = re.fullmatch(r"(.*\.(\d+)\.(.*experts))\.(\w+_proj)(_bias)?", name).groups()
     module, fused = model.get_submodule(path), model.get_parameter(name)
@@ -60,11 +81,11 @@ def _fuse(model, name, weights):
         target.copy_(joined.t() if getattr(module, "is_transposed", True) else joined)
 
 
-def from_pretrained(folder):
+def from_pretrained(folder, **options):
     kind = type(transformers.AutoConfig.from_pretrained(folder))
     multimodal = kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
     loader = transformers.AutoModelForMultimodalLM if multimodal else transformers.AutoModelForCausalLM
-    return loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    return loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
 
 
 def logits(model, ids):

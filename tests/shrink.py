@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 import transformers
 import yaml
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
@@ -39,6 +40,13 @@ def save(folder, kind, dtype=torch.float32, **changes):
             else:
                 weight.normal_(std=0.3 if "conv" in name else 0.05)
     model.to(dtype).save_pretrained(folder)
+    # Published CLIP and SigLIP towers have a level that saving leaves out, and that the engines look for.
+    tensors = load_file(path := folder / "model.safetensors")
+    if any(name.endswith("vision_tower.embeddings.patch_embedding.weight") for name in tensors):
+        renamed = {
+            name.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for name, t in tensors.items()
+        }
+        save_file(renamed, path, {"format": "pt"})
     return folder
 
 

@@ -36,10 +36,21 @@ latent attention: {num_key_value_heads: 4, head_dim: 16}
 types:
   apertus1p5: {image_token_offset: 256, audio_token_offset: 384}
   bailing_hybrid: {num_expert_group: 1}
-  deepseek_v3: &noaux {topk_method: noaux_tc, scoring_func: sigmoid}  # the engines read these
+  deepseek_v3: &noaux {topk_method: noaux_tc, scoring_func: sigmoid, moe_layer_freq: 1}  # the engines read these
   deepseek_v32: *noaux
   glm_moe_dsa: *noaux
-  glm4_moe_lite: *noaux
+  glm4_moe: {head_dim: 32}
+  glm4_moe_lite: {<<: *noaux, first_k_dense_replace: 1}
+  sarvam_mla: *noaux
+  afmoe: {score_func: sigmoid, route_norm: true, n_group: 1, topk_group: 1}
+  minimax_m2: {rotary_dim: 32, scoring_func: sigmoid, use_routing_bias: true}
+  qwen3_vl_moe_text: {norm_topk_prob: true}
+  deepseek_v2: {moe_layer_freq: 1}
+  qwen3_next: &alternating {full_attention_interval: 2}
+  qwen3_5_text: *alternating
+  qwen3_5_moe_text: {<<: *alternating, norm_topk_prob: true}
+  gemma2: {hidden_act: gelu_pytorch_tanh}
+  hy_v3: {first_k_dense_replace: 1, route_norm: true}
   diffusion_gemma_text: &routed {num_experts: 8, top_k_experts: 2, moe_intermediate_size: 128}
   mistral4: {head_dim: 32}
   chameleon: {vocabulary_map: {<image>: 500}}
@@ -61,7 +72,7 @@ types:
   gemma3n_vision: {architecture: test_efficientnet}
   fast_vlm: {vision_config: {architecture: fastvit_t8}}
   glm4v_text: &sections {rope_parameters: {mrope_section: [4, 6, 6]}}
-  glm4v_moe_text: {rope_parameters: {mrope_section: [2, 3, 3]}}
+  glm4v_moe_text: {head_dim: 32, rope_parameters: {mrope_section: [2, 3, 3]}}
   glm_ocr_text: *sections
   granite4_vision: {deepstack_layer_map: [[-1, 0]], spatial_target_layers: [1], downsample_rate: 1/1}
   granitemoehybrid: {layer_types: [linear_attention, full_attention, linear_attention, full_attention]}
@@ -71,7 +82,7 @@ types:
   bamba: {attn_layer_indices: [1, 3]}
   kolibri1_1: {index_layers: [1], kv_source_layers: [0, 1, 2, 1], index_pool_size: 64, index_compression: 4,
                index_num_heads: 2}
-  lfm2: &lfm2 {layer_types: [conv, full_attention, conv, full_attention]}
+  lfm2: &lfm2 {conv_dim: 128, layer_types: [conv, full_attention, conv, full_attention]}
   lfm2_moe: *lfm2
   mamba2: {head_dim: 64}
   molmo2_adapter: &adapter {vision_feature_layer: [2, 1]}

@@ -30,6 +30,7 @@ ROOT = Path(__file__).parent.parent
 LOADERS = ROOT / "quantkit/configs/loaders.yaml"
 OUTCOMES = {"loads": "yes", "raises": "no", "wrong": "no, silently", "lacks": "lacks the model"}
 SERVERS = ("vllm", "sglang")
+OTHER_ON_A_GPU = {"vllm": (), "sglang": ("glm4_moe", "glm4v_moe")}  # there, shared experts join the routed ones
 IDS = torch.randint(shrink.TEXT_IDS.start, shrink.TEXT_IDS.stop, (8, 32), generator=torch.Generator().manual_seed(0))
 
 
@@ -98,9 +99,11 @@ def try_engine(python, engine, work, kinds):
     (work / f"{engine}.json").write_text(json.dumps(list(results.values()), indent=1))
     outcomes = {"version": version} | {outcome: [] for outcome in OUTCOMES}
     for kind in kinds:
-        ours, source = (results.get(work / kind / name, {}).get("outcome") for name in ("coarse", "source"))
-        if ours in ("loads", "lacks") or (ours and source == "loads"):
-            outcomes[ours].append(kind)
+        ours, source = (results.get(work / kind / name, {"outcome": None}) for name in ("coarse", "source"))
+        if ours["outcome"] == "wrong" and ours["detail"] == source.get("detail"):
+            outcomes["loads"].append(kind)
+        elif ours["outcome"] in ("loads", "lacks") or (ours["outcome"] and source["outcome"] == "loads"):
+            outcomes[ours["outcome"]] += [kind] * (kind not in OTHER_ON_A_GPU[engine])
     return outcomes
 
 

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import shrink
+import sweep
 import tiny
 import torch
 from transformers.models.llama.modeling_llama import LlamaAttention
@@ -36,6 +38,31 @@ MODELS = {
     "cohere": ({}, 3),  # attention and MLP side by side
     "bloom": ({"hidden_size": 128}, 3),
 }
+DIVERSE = {
+    "qwen3_moe": "experts stored one by one",
+    "mixtral": "experts under other names on disk",
+    "granitemoe": "fused experts",
+    "gpt_oss": "transposed, interleaved experts with biases",
+    "llama4": "transposed experts that weigh their inputs, and a tower",
+    "deepseek_v3": "latent attention, dense first layers and shared experts",
+    "deepseek_v4": "several residual streams and hashed experts",
+    "glm_moe_dsa": "an indexer whose choice later layers reuse, and experts",
+    "longcat_flash": "two blocks in a layer, and experts that do nothing",
+    "qwen3_next": "linear attention and gated shared experts",
+    "qwen3_vl_moe": "a tower and fused experts",
+    "nemotron_h": "Mamba 2 mixers and experts without a gate",
+    "jamba": "Mamba mixers and experts behind a Linear router",
+    "gemma4": "shared keys and values, and experts beside an MLP",
+    "gemma3n_text": "shared keys and values, and a stack of hidden states",
+    "falcon_h1": "attention and a mixer side by side",
+    "mamba": "mixers alone",
+    "lfm2": "convolutions",
+    "olmo_hybrid": "tensors that loading joins",
+    "gpt_bigcode": "one key and value head",
+    "llava": "a tower, and other prefixes on disk",
+    "idefics3": "a tower that comes first",
+    "qwen2_audio": "an audio tower",
+}
 JOBS = {
     "gptq": {},
     "best": {"effort": "best"},
@@ -62,6 +89,13 @@ def test_an_independent_reader_gives_the_logits_that_eval_scores(kind, rows, tmp
     assert max(kl["fine"], kl["fine awq"]) < kl["gptq"] / 50  # a wrong fold would not shrink with the step
 
 
+@pytest.mark.parametrize("kind", DIVERSE)
+def test_diverse_types_pass_the_sweep(kind, tmp_path):
+    report = sweep.judge(shrink.save(tmp_path / "source", kind), tmp_path)
+    assert not report["fallbacks"]
+    assert bool(report["tokens_per_expert"]) == ("experts" in DIVERSE[kind])
+
+
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize(("symmetric", "group_size"), [(True, 32), (False, 64), (True, -1), (False, -1)])
 def test_every_grid(llama, rows, out, bits, symmetric, group_size):
@@ -76,22 +110,10 @@ def test_every_grid(llama, rows, out, bits, symmetric, group_size):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("mixtral", {}, "mixture of experts"),
-        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, "mixture of experts"),
-        ("gpt_bigcode", {}, "once its Linears are packed"),
+        ("jetmoe", {}, "mlp.input_linear cannot be quantized"),
         ("bert", {}, "not causal"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        (
-            "gemma4_text",
-            {
-                "num_hidden_layers": 4,
-                "num_kv_shared_layers": 2,
-                "layer_types": SLIDING["layer_types"] * 2,
-                "vocab_size_per_layer_input": tiny.VOCABULARY,
-                "hidden_size_per_layer_input": 32,
-            },
-            "gemma4_text is not supported",
-        ),
+        ("xlstm", {"num_heads": 2}, "fails in bfloat16"),
     ],
 )
 def test_what_cannot_be_done_right_is_refused(kind, changes, reason, rows, tmp_path):

@@ -39,8 +39,8 @@ def test_gram(tokens, width):
 @pytest.mark.parametrize(("bits", "size", "columns"), [(4, 128, 256), (2, 32, 96), (8, 24, 72), (3, None, 5000)])
 def test_scale_search(bits, size, columns, symmetric):
     grid = IntGrid(bits, size, symmetric)
-    weight, importance = torch.randn(37 if size else 3, columns), torch.rand(columns)
-    weight[0] = 0
+    weight, importance = torch.randn(2, 37 if size else 3, columns), torch.rand(2, columns)
+    weight[0, 0] = 0
     inputs = (weight, importance, *grid.candidates(weight, grid.search_ratios()))
     expected = twins.best_scales(*inputs, grid.low, grid.high)
     assert torch.equal(gpu.best_scales(*moved(*inputs), grid.low, grid.high).cpu(), expected)
@@ -52,15 +52,15 @@ def test_scale_search(bits, size, columns, symmetric):
 )
 def test_sweep(bits, columns, rows, symmetric):
     grid = IntGrid(bits, None, symmetric)
-    weight, carry = torch.randn(columns, rows), torch.randn(columns, rows) / 10
-    feedback = (torch.randn(columns, columns + 5) / 10)[:, :columns]
-    scales = torch.randn(3, rows).sign() * (1 + torch.rand(3, rows)) * 2.0 ** (1 - bits)
-    zeros = None if symmetric else torch.randint(grid.low, grid.high + 1, (3, rows)).float()
-    codes = torch.full((columns, rows), 99, dtype=torch.int8)
-    inputs = (weight, carry, feedback, torch.randint(3, (columns,)), scales, zeros, codes)
+    weight, carry = torch.randn(2, columns + 5, rows), torch.randn(2, columns, rows) / 10
+    feedback = torch.randn(2, columns + 5, columns + 5) / 10
+    scales = torch.randn(2, 3, rows).sign() * (1 + torch.rand(2, 3, rows)) * 2.0 ** (1 - bits)
+    zeros = None if symmetric else torch.randint(grid.low, grid.high + 1, (2, 3, rows)).float()
+    codes = torch.full(weight.shape, 99, dtype=torch.int8)
+    inputs = (weight, carry, feedback, torch.randint(3, (2, columns + 5)), scales, zeros, codes)
     theirs = moved(*inputs)
-    twins.sweep(*inputs, grid.low, grid.high)
-    gpu.sweep(*theirs, grid.low, grid.high)
+    for kernels, (w, c, f, g, s, z, q) in ((twins, inputs), (gpu, theirs)):  # a block of each of two matrices
+        kernels.sweep(w[:, 5:], c, f[:, 5:, 5:], g[:, 5:], s, z, q[:, 5:], grid.low, grid.high)
     assert torch.equal(theirs[-1].cpu(), codes)
     torch.testing.assert_close(theirs[0].cpu(), weight)
 

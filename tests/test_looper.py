@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 
 import quantkit
 from quantkit.loopers import layer
+from quantkit.model import exceptions
 from quantkit.model.activations import make_batches
 from quantkit.model.stream import StreamedModel
 
@@ -26,7 +27,7 @@ def test_hessians_are_those_of_the_quantized_model_without_padding(hessians, tmp
     source = tiny.save(tmp_path / "source", "gemma3_text", torch.float32, sliding_window=8, layer_types=kinds)
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [64, 4, 50, 64, 33])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layer, "storable", lambda absorber, values, wanted: torch.ones_like(wanted))
+        patch.setattr(layer, "storable", lambda absorber, values, wanted, exact: torch.ones_like(wanted))
         quantkit.quantize(source, out, dataset=rows, max_memory=max_memory)
 
     model, inputs = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32), {}
@@ -103,9 +104,8 @@ def test_the_global_random_state_is_left_alone(llama, rows, out):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_an_exception_in_yaml_keeps_a_linear_dense(llama, rows, out, tmp_path, monkeypatch):
-    (tmp_path / "models.yaml").write_text("llama: {dense: {'*.o_proj': too narrow}}")
-    monkeypatch.setattr("quantkit.model.probe.CONFIGS", tmp_path)
+def test_an_exception_in_yaml_keeps_a_linear_dense(llama, rows, out, monkeypatch):
+    monkeypatch.setitem(exceptions._read("models.yaml"), "llama", {"dense": {"*.o_proj": "too narrow"}})
     assert quantkit.inspect(llama)["tree"][0]["dense"] == {"self_attn.o_proj": "too narrow"}
     assert "model.layers.3.self_attn.o_proj" in quantkit.quantize(llama, out, dataset=rows, bits=8)["unquantized"]
     assert tiny.their_kl(out, llama, tiny.read_rows(rows)) < 1e-3

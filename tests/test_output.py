@@ -44,7 +44,8 @@ def test_every_other_tensor_and_file_is_carried_over(own_llama, rows, out):
         assert after[name] == before[name]
     assert "pytorch_model.bin" not in after and "pytorch_model.bin" in report["notes"][0]
     config = json.loads(after["config.json"])
-    assert config.pop("quantization_config")["ignore"] == ["lm_head", "model.layers.4.mlp.up_proj", "mtp.fc"]
+    patterns = [r"re:(.*\.)?layers\.4(\..*)?$", r"re:(.*\.)?mtp(\..*)?$"]
+    assert config.pop("quantization_config")["ignore"] == ["lm_head", "model.layers.4.mlp.up_proj", "mtp.fc", *patterns]
     assert config == json.loads(before["config.json"])
 
     source, result = tiny.tensors(own_llama), tiny.tensors(out)

@@ -7,6 +7,7 @@ import sys
 import pytest
 import tiny
 from filelock import FileLock
+from tiny import crash
 
 import quantkit
 from quantkit.loopers import calibrated, layer, output, work
@@ -23,28 +24,8 @@ quantkit.quantize(sys.argv[1], sys.argv[2], dataset=sys.argv[3], progress=Kill()
 """
 
 
-class Crash(BaseException):
-    pass
-
-
-def crash(owner, name, call, job, after=False):
-    """Run `job` until the given call of `owner.name`."""
-    real, calls = getattr(owner, name), []
-
-    def fail(*args, **kwargs):
-        calls.append(None)
-        result = real(*args, **kwargs) if after or len(calls) != call else None
-        if len(calls) == call:
-            raise Crash
-        return result
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(owner, name, fail)
-        job()
-
-
 def stop_in_layer_2(job):
-    crash(layer.Layer, "packed", 3, job)
+    crash(layer.Layer, "report", 3, job)
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +58,8 @@ def test_finished_layers_are_not_solved_again(llama, rows, out, monkeypatch, sna
     monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", snapshots)
     quantkit.quantize(llama, whole := out.with_name("whole"), dataset=rows, **settings)
     stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows, **settings))
-    solved, solve = set(), layer.Layer.solve
-    monkeypatch.setattr(layer.Layer, "solve", lambda self, *args: solved.add(self.index) or solve(self, *args))
+    solved, keep = set(), layer.Layer._keep
+    monkeypatch.setattr(layer.Layer, "_keep", lambda self, *args: solved.add(self.index) or keep(self, *args))
     # With more memory now, the run must still split its rows as before.
     quantkit.quantize(llama, out, dataset=rows, **settings | {"max_memory": None})
     assert solved == {2, 3}
@@ -122,7 +103,7 @@ def test_best_keeps_its_backward_pass_unless_it_is_unfinished_or_damaged(llama, 
     stop_in_layer_2(job)
     measured, save = [], work.Work.save_sensitivity
     monkeypatch.setattr(work.Work, "save_sensitivity", lambda *args: measured.append(args[1]) or save(*args))
-    crash(layer.Layer, "packed", 1, job)
+    crash(layer.Layer, "report", 1, job)
     assert not measured
     (work.work_folder(out) / "sensitivity-2.safetensors").write_bytes(b"damaged")
     job()

@@ -5,13 +5,13 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from quantkit.grids import IntGrid
 from quantkit.kernels import twins
 from quantkit.model.tree import Absorber
-from quantkit.processors import Problem
+from quantkit.processors import ROUNDED, Problem
 from quantkit.processors import gptq as solver
 from quantkit.processors.awq import awq
 from quantkit.processors.drift import Drift
 from quantkit.processors.folding import fold, storable
 from quantkit.processors.rtn import rtn
-from quantkit.processors.statistics import Hessian, relative_error
+from quantkit.processors.statistics import Hessian, energy
 
 GRID = IntGrid(4, 32)
 
@@ -25,7 +25,7 @@ def problem():
     """Weights, and inputs that are correlated and uneven in size."""
     torch.manual_seed(0)
     x = torch.randn(2000, 320) @ (torch.eye(320) + torch.randn(320, 320) / 12) * torch.randn(320).exp()
-    return torch.randn(48, 320) / 20, x
+    return torch.randn(1, 48, 320) / 20, x
 
 
 def hessian_of(x):
@@ -33,6 +33,10 @@ def hessian_of(x):
     for part in x.split(700):
         hessian.add(part)
     return hessian.finish()
+
+
+def relative_error(weight, approximation, hessian):
+    return (energy(weight - approximation, hessian).sum() / energy(weight, hessian).sum()).sqrt()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -45,7 +49,8 @@ def test_the_hessian_is_exact(problem, dtype):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_codes_are_those_of_gptq_with_an_explicit_inverse(problem, symmetric):
     weight, hessian = problem[0], hessian_of(problem[1])
-    ours = gptq(weight, hessian, IntGrid(4, 32, symmetric), 0.01).quantized
+    ours = gptq(weight, hessian, IntGrid(4, 32, symmetric), 0.01).quantized[0]
+    weight, hessian = weight[0], hessian[0]
     zeros = torch.zeros_like(ours.scales) if symmetric else ours.zeros
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(320))
     rest, codes = weight.double(), torch.empty_like(ours.codes)
@@ -63,13 +68,13 @@ def test_each_lever_lowers_the_reported_error_which_is_the_real_one(problem):
     results = [rtn(weight, GRID).dequantize(), *(gptq(weight, hessian, GRID, 0.01, f).weight() for f in (None, abs))]
     errors = [float(relative_error(weight, result, hessian)) for result in results]
     assert errors[0] > 1.3 * errors[1] and errors[1] > 1.05 * errors[2]
-    assert errors[2] == pytest.approx(float((x @ (weight - results[2]).T).norm() / (x @ weight.T).norm()), rel=1e-3)
+    assert errors[2] == pytest.approx(float((x @ (weight - results[2]).mT).norm() / (x @ weight.mT).norm()), rel=1e-3)
 
 
 @pytest.mark.parametrize(("symmetric", "group_size"), [(True, 32), (False, 64), (True, None)])
 def test_feedback_across_rows_lowers_the_two_sided_loss(problem, symmetric, group_size):
-    weight, hessian = problem[0][:45] * torch.randn(45, 1).mul(0.3).exp(), hessian_of(problem[1])
-    outputs = hessian_of(torch.randn(500, 6) @ torch.randn(6, 45) + 0.3 * torch.randn(500, 45))
+    weight, hessian = problem[0][:, :45] * torch.randn(45, 1).mul(0.3).exp(), hessian_of(problem[1])
+    outputs = hessian_of(torch.randn(500, 6) @ torch.randn(6, 45) + 0.3 * torch.randn(500, 45))[0]
 
     def loss(effort, known):
         error = (
@@ -99,7 +104,7 @@ def test_drift_is_corrected_as_far_as_it_holds_on_other_tokens(problem, of_outpu
     def corrected(miss):
         drift = Drift(weight, of_outputs)
         for half in (0, 1):
-            drift.add(half, x[half::2], miss[half::2] @ weight.T if of_outputs else miss[half::2])
+            drift.add(half, x[half::2], miss[half::2] @ weight[0].T if of_outputs else miss[half::2])
         return drift.correct(weight, hessian_of(x), 0.75)
 
     moved, strength = corrected(0.1 * x)
@@ -112,36 +117,57 @@ def test_drift_is_corrected_as_far_as_it_holds_on_other_tokens(problem, of_outpu
 def test_a_singular_hessian_raises_the_damping_and_an_empty_one_rounds(problem):
     weight, x = problem
     singular = gptq(weight, hessian_of(x[:1].repeat(4, 1)), GRID, 0.0)
-    assert (singular.method, singular.fallback) == ("gptq", "damping raised to 0.01")
-    empty = gptq(weight, torch.zeros(320, 320), GRID, 0.01)
-    assert empty.method == "rtn" and empty.fallback
+    assert singular.fallbacks == {0: "damping raised to 0.01"}
+    empty = gptq(weight, torch.zeros(1, 320, 320), GRID, 0.01, abs)
+    assert empty.fallbacks == {0: ROUNDED}
     assert torch.equal(empty.weight(), rtn(weight, GRID).dequantize())
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("method", ["fast", "balanced", "best", "awq"])
+def test_matrices_side_by_side_get_what_each_gets_alone(problem, method, symmetric):
+    x = problem[1]
+    weights = torch.randn(4, 48, 320) * torch.tensor([1, 10, 0.1, 1]).view(-1, 1, 1)
+    hessians = torch.cat([hessian_of(each) for each in (x, 100 * x.flip(1), 0 * x, x[:900].roll(7, 1))])
+    outputs = hessian_of(torch.randn(500, 48))[0]
+
+    def solve(part):
+        task = Problem(weights[part], hessians[part], IntGrid(4, 32, symmetric), 0.01, abs, outputs)
+        return awq(task) if method == "awq" else solver.gptq(task, method)
+
+    together = solve(slice(None))
+    assert together.fallbacks == ({} if method == "awq" else {2: ROUNDED})
+    for place in range(4):
+        alone = solve(slice(place, place + 1))
+        torch.testing.assert_close(together.balance[place], alone.balance[0], rtol=1e-3, atol=0)
+        assert (together.quantized.codes[place] == alone.quantized.codes[0]).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("symmetric", "signed"), [(True, True), (True, False), (False, True)])
 def test_zero_tiny_and_one_sided_groups(problem, dtype, symmetric, signed):
     weight, x = problem
-    weight[0], weight[1], weight[2], weight[3] = 0, weight[1] * 1e-7, weight[2].abs(), -weight[3].abs()
-    weight[:, 5] = x[:, 9] = 0
+    rows = weight[0]
+    rows[0], rows[1], rows[2], rows[3] = 0, rows[1] * 1e-7, rows[2].abs(), -rows[3].abs()
+    rows[:, 5] = x[:, 9] = 0
     grid = IntGrid(4, 32, symmetric, signed, dtype)
     task = Problem(weight, hessian_of(x), grid, 0.01, abs, torch.eye(48))
     solutions = [awq(task), *(solver.gptq(task, effort) for effort in ("fast", "balanced", "best"))]
     for quantized in (rtn(weight, grid), *(solution.quantized for solution in solutions)):
         assert quantized.scales.isfinite().all() and quantized.scales.ne(0).all()
         assert (symmetric and signed) or quantized.scales.gt(0).all()
-        assert not quantized.dequantize()[0].any()
-    assert (rtn(weight, grid).dequantize() - weight)[2:].abs().max() < weight.abs().max() / 12
+        assert not quantized.dequantize()[0, 0].any()
+    assert (rtn(weight, grid).dequantize() - weight)[0, 2:].abs().max() < weight.abs().max() / 12
 
 
 @pytest.mark.parametrize("kind", ["norm", "1+norm"])
 def test_a_norm_takes_in_exactly_the_factors_that_the_weights_get(kind):
     absorber = Absorber("norm", kind, 5)
-    weight = (torch.tensor([0.0, 0.37, 1.9, 60000.0, -0.81]) - absorber.offset).half()
-    factors = storable(absorber, weight, torch.tensor([2.3, 0.71, 3.3, 0.1, 1.7]))
+    weight = (torch.tensor([[0.0, 0.37, 1.9, 60000.0, -0.81]]) - absorber.offset).half()
+    factors = storable(absorber, weight, torch.tensor([[2.3, 0.71, 3.3, 0.1, 1.7]]))
     folded = fold(absorber, weight, factors, absorber.offset).float()
     torch.testing.assert_close((folded + absorber.offset) * factors, weight.float() + absorber.offset)
-    assert factors[3] == 1 and factors[2] == pytest.approx(3.3, rel=0.01)
+    assert factors[0, 3] == 1 and factors[0, 2] == pytest.approx(3.3, rel=0.01)
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

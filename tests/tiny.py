@@ -1,9 +1,12 @@
-"""Tiny random models, and transformers with compressed-tensors as the reader that judges our checkpoints."""
+"""Tiny random models and data, and ways to change and compare them."""
 
 import json
 
+import pytest
+import reader
 import torch
-from safetensors.torch import load_file, save_file
+from reader import tensors
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -64,10 +67,6 @@ def read_rows(path):
     return torch.tensor(read_lists(path))
 
 
-def tensors(folder):
-    return {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
-
-
 def edit_tensors(folder, change):
     """Apply `change` to the dict of all tensors, and save them as one file."""
     everything = {name: tensor.clone() for name, tensor in tensors(folder).items()}
@@ -89,12 +88,28 @@ def contents(folder):
 
 
 def their_logits(folder, ids):
-    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not info["missing_keys"] and not info["unexpected_keys"] and not info["mismatched_keys"], info
-    with torch.no_grad():
-        return model(input_ids=ids, use_cache=False).logits
+    return reader.logits(reader.load(folder), ids)
 
 
 def their_kl(folder, reference, ids):
-    ours, theirs = (their_logits(path, ids).double().log_softmax(-1) for path in (folder, reference))
-    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+    return float(reader.divergence(their_logits(folder, ids), their_logits(reference, ids)).mean())
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash(owner, name, call, job, after=False):
+    """Run `job` until the given call of `owner.name`."""
+    real, calls = getattr(owner, name), []
+
+    def fail(*args, **kwargs):
+        calls.append(None)
+        result = real(*args, **kwargs) if after or len(calls) != call else None
+        if len(calls) == call:
+            raise Crash
+        return result
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(owner, name, fail)
+        job()

@@ -70,13 +70,15 @@ def ignore(model: StreamedModel, trees: list[LayerTree]) -> list[str]:
     """`unquantized`, and a pattern for each whole part of the model that it lies in, such as a tower."""
     quantized = [name for names in _quantized(model, trees) for name in names]
     shared = {prefix for name in quantized for prefix in _prefixes(name)}
-    names, endings = unquantized(model, trees), set()
+    names, towers, endings = unquantized(model, trees), model.module.config is not model.config, set()
     for name in names:
         whole = next((prefix for prefix in _prefixes(name) if prefix not in shared), name)
-        if whole != name or (model.module.config is not model.config and "." in name):
+        if whole != name or ("." in name and (towers or not re.search(r"\.\d+\.", name))):
             endings.add(_anywhere(whole))
-    everything = "\n".join(f".{name}." for name in quantized)
-    return names + [_pattern(ending) for ending in sorted(endings) if f".{ending}." not in everything]
+    patterns = [_pattern(ending) for ending in sorted(endings)]
+    if towers:  # SGLang gives some towers' Linears no name, or only the end of one
+        patterns.append(rf"re:(?!.*{model.prefix.rpartition('.')[2]}\.\d)")
+    return names + [each for each in patterns if not any(map(re.compile(each[3:]).match, quantized))]
 
 
 def _prefixes(name: str) -> Iterator[str]:

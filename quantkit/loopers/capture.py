@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantkit.loopers.experts import Arrivals, ExpertSolver
+from quantkit.loopers.experts import ExpertSolver
 from quantkit.loopers.layer import Inputs, Layer
+from quantkit.loopers.routes import Arrivals
 from quantkit.loopers.sensitivity import Sensitivity
 from quantkit.model.activations import PIECE, Activations, Batch, middle_token
 from quantkit.model.handover import State
@@ -152,10 +153,10 @@ class Capture:
         if self.arrived < len(self.batches):
             raise _Leave
         outputs = self.sensitivity.outputs(group) if self.sensitivity else None
-        if self.hessian is None:
-            ExpertSolver(self.layer, group, self.arrivals).run(self.solver_numbers, outputs)
+        if group.second:
+            ExpertSolver(self.layer, group, group.second, self.arrivals).run(self.solver_numbers, outputs)
             self.arrivals.clear()
-        else:
+        elif self.hessian:
             self.layer.solve(group, Inputs(self.hessian.finish(), self.drift, outputs))
         self._start_group()
         self.running |= (solved := self.layer.decoded(group))

@@ -61,7 +61,7 @@ class Layer:
         self.source = tensors
         self.solved: dict[str, list[Solution]] = defaultdict(list)  # experts come in several chunks
         self.tokens: dict[str, list[int]] = {}  # for each expert of a stack
-        self._factors: dict[Absorber | None, Tensor] = {}
+        self._factors: dict[Absorber | None, Tensor | None] = {}
         self._energies: dict[str, list[Tensor]] = defaultdict(list)  # of each row's error, and of the row
         self._strengths: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -83,12 +83,14 @@ class Layer:
             for weight in self.weights(each).split(max(1, ROUNDED_AT_ONCE // (each.rows * each.columns))):
                 self._keep(each, Solution(rtn(weight, self.treatment(each.first).grid)), weight, None)
 
+    def lacks_factors(self, group: InputGroup) -> bool:
+        return group.absorber is not None and group.absorber not in self._factors
+
     def share_factors(self, group: InputGroup, pooled: Tensor) -> None:
         """Choose the one set of factors that the norm before a group of experts can take in, by all tokens' Hessian."""
-        if group.absorber and group.absorber not in self._factors:
-            rows = self.weights(group).flatten(0, 1)
-            solution = self._process(group, rows[None, :: len(rows) // SAMPLE_ROWS | 1], Inputs(pooled))
-            self._factors[group.absorber] = solution.balance  # type: ignore[assignment]
+        rows = self.weights(group).flatten(0, 1)
+        sample = rows[None, :: len(rows) // SAMPLE_ROWS | 1]  # an odd step, for gate and up rows that alternate
+        self._factors[group.absorber] = self._process(group, sample, Inputs(pooled)).balance
 
     def solve(self, group: InputGroup, inputs: Inputs, chunk: slice = slice(None)) -> Solution:
         """Quantize a group, or its next chunk of experts."""
@@ -102,7 +104,7 @@ class Layer:
                 self._strengths[name].append(strength)
         if (factors := self._factors.get(group.absorber)) is None:
             solution = self._process(group, target, inputs)
-            if group.absorber and group.absorber.kind != "rows" and solution.balance is not None:
+            if group.absorber and group.absorber.kind != "rows":
                 self._factors[group.absorber] = solution.balance
         else:  # another reader of the same norm has chosen
             scaled = replace(inputs, hessian=(inputs.hessian / factors).div_(factors.T))

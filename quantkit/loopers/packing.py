@@ -6,8 +6,7 @@ from torch import Tensor
 from quantkit.formats import compressed_tensors
 from quantkit.grids import Quantized
 from quantkit.loopers.layer import Layer, matrices
-from quantkit.model.shards import Entry
-from quantkit.model.stream import require_finite
+from quantkit.model.shards import Entry, require_finite
 from quantkit.processors import Solution
 from quantkit.processors.folding import fold
 

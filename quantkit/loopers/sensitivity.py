@@ -74,7 +74,8 @@ def measure(plan: Plan, work: Work, rows: list[Tensor], room: int, progress: Pro
     if all(work.has_sensitivity(index) for index in range(lowest, total)):
         return
     # A backward pass takes about three times the memory of a forward one.
-    batches = make_batches(rows, min(BATCH_TOKENS[model.device.type], work.split.batch_tokens // 4), model.device)
+    most = BATCH_TOKENS[model.device.type] * (4 if model.experts else 1)  # each expert gets only a few of them
+    batches = make_batches(rows, min(most, work.split.batch_tokens // 4), model.device)
     room -= 4 * max(batch.ids.numel() for batch in batches) * bytes_per_token(model, batches[0].ids.shape[1])
     room -= model.vocabulary * model.width * model.dtype.itemsize
     stride, store = _stride(total), Activations(model, room, work.scratch)

@@ -24,8 +24,7 @@ from torch import Tensor
 from quantkit.errors import QuantkitError, some
 from quantkit.loopers.files import digest, sync, write_json
 from quantkit.model.activations import Activations, read_state, write_state
-from quantkit.model.shards import Entry, list_shard, write_tensors
-from quantkit.model.stream import require_finite
+from quantkit.model.shards import Entry, list_shard, require_finite, write_tensors
 from quantkit.plan import Plan
 
 

@@ -77,8 +77,7 @@ def _rows(model: StreamedModel, layer: nn.Module, name: str, columns: int) -> It
         return
     if rows >= columns:  # up, or V, alone or as the last or first part of a fused Linear
         yield from (Absorber(name, "rows", columns, start) for start in dict.fromkeys([rows - columns, 0]))
-    heads = getattr(model.config, "num_attention_heads", None)
-    if isinstance(heads, int) and heads and columns % heads == 0:
+    if (heads := model.size("num_attention_heads")) and columns % heads == 0:
         run = columns // heads
         if rows > columns and rows % heads == 0:  # K and V head by head, in latent attention
             yield Absorber(name, "rows", run, rows // heads - run, rows // heads)

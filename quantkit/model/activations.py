@@ -75,8 +75,8 @@ def bytes_per_token(model: StreamedModel, length: int) -> int:
     """A bound on the memory that a layer's forward takes for each token of a batch."""
     linears = (module for module in model.layers.modules() if isinstance(module, nn.Linear | Stacked))
     widest = max(max(linear.weight.shape[-2:]) for linear in linears)
-    heads = getattr(model.config, "num_attention_heads", None)
-    scores = 12 * heads * length if isinstance(heads, int) and compat.uses_eager_attention(model.config) else 4 * length
+    heads = model.size("num_attention_heads")
+    scores = 12 * heads * length if heads and compat.uses_eager_attention(model.config) else 4 * length
     return (4 * widest + 6 * state_width(model)) * model.dtype.itemsize + scores
 
 

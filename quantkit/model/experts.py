@@ -50,12 +50,14 @@ class Experts:
         if len(self.second.weight) < self.count:  # a rehearsal, with one stand-in for all
             chosen, gains = torch.zeros_like(chosen[..., :1]), 1 + gains[..., :1]
         numbers, order = chosen.flatten().sort(stable=True)
-        counts = torch.bincount(numbers).tolist()
-        routes = (order // chosen.shape[-1]).split(counts), gains.flatten()[order, None].to(x.dtype).split(counts)
+        counts, routed = torch.bincount(numbers).tolist(), order // chosen.shape[-1]
+        # Gathering all at once takes more memory, but a backward pass would make a whole gradient for each gather.
+        rows = x[routed].split(counts) if x.requires_grad else map(x.__getitem__, routed.split(counts))
+        routes = routed.split(counts), rows, gains.flatten()[order, None].to(x.dtype).split(counts)
         result = torch.zeros_like(x)
-        for expert, tokens, gain in zip(range(self.count), *routes, strict=False):  # higher numbers mean no expert
+        for expert, tokens, own, gain in zip(range(self.count), *routes, strict=False):  # higher numbers: no expert
             if len(tokens):
-                inner = self.layout.activate(self.first(self.inputs(x[tokens], gain), expert))
+                inner = self.layout.activate(self.first(self.inputs(own, gain), expert))
                 output = self.layout.finish(self.second(inner, expert), expert)
                 result.index_add_(0, tokens, output if self.layout.weighs_inputs else output * gain)
         return result.view_as(hidden)

@@ -110,3 +110,15 @@ def list_shard(path: Path) -> dict[str, Entry]:
         name: Stored(tuple(item["shape"]), _DTYPES[item["dtype"]], path, 8 + length + item["data_offsets"][0])
         for name, item in header.items()
     }
+
+
+def not_finite(tensors: dict[str, Tensor]) -> list[str]:
+    """Waits for the device only once."""
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()}
+    finite = [torch.stack(tensor.aminmax()).isfinite().all() for tensor in floats.values()]
+    return [name for name, good in zip(floats, torch.stack(finite).tolist() if finite else [], strict=True) if not good]
+
+
+def require_finite(tensors: dict[str, Tensor]) -> None:
+    for name in not_finite(tensors):
+        raise QuantkitError(f"{name} holds NaN or Inf. Check that the model is intact.")

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from quantkit.errors import QuantkitError, UnsupportedModel, some
+from quantkit.errors import UnsupportedModel, some
 from quantkit.hardware import total_memory
 from quantkit.model import compat
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.experts import take_over
 from quantkit.model.handover import Handover, State
 from quantkit.model.names import Names, Part
-from quantkit.model.shards import Entry
+from quantkit.model.shards import Entry, not_finite, require_finite
 
 Weight = Any  # a tensor or, for a stack of experts, whatever gives their matrices one at a time
 
@@ -81,7 +81,7 @@ class StreamedModel:
             raise self.unsupported("it has no stack of decoder layers")
 
         def rank(item: tuple[str, nn.ModuleList]) -> tuple[bool, bool, int]:
-            counted = len(item[1]) == getattr(self.config, "num_hidden_layers", 0)
+            counted = len(item[1]) == self.size("num_hidden_layers")
             return (
                 homes[item[1]] is homes[self.embedding],
                 counted,
@@ -94,14 +94,21 @@ class StreamedModel:
     def vocabulary(self) -> int:
         return self.embedding.weight.shape[0]
 
+    def size(self, key: str) -> int:
+        """A number from the config, or 0 if it has none that holds for all layers."""
+        with suppress(Exception):  # the config raises for a key that varies
+            if isinstance(value := getattr(self.config, key), int):
+                return value
+        return 0
+
     @property
     def width(self) -> int:
-        return getattr(self.config, "hidden_size", None) or self.embedding.weight.shape[1]
+        return self.size("hidden_size") or self.embedding.weight.shape[1]
 
     @property
     def positions(self) -> int | None:
         """The longest row that the model takes."""
-        limit = getattr(self.config, "max_position_embeddings", None) or getattr(self.config, "max_seq_len", 0)
+        limit = self.size("max_position_embeddings") or self.size("max_seq_len")
         return limit if limit > 1 else None
 
     def path(self, index: int, name: str) -> str:
@@ -135,7 +142,7 @@ class StreamedModel:
                 tensors = {name: entry.read(self.device) for name, entry in self.layer_entries(index).items()}
                 # Buffers may hold infinities on purpose.
                 checked = (name for name in tensors if self.path(index, name) in self.parameters)
-                require_finite({self._on_disk(self.path(index, name)): tensors[name] for name in checked})
+                self._require_finite({self.path(index, name): tensors[name] for name in checked})
             if side and main:
                 side.synchronize()
                 for tensor in tensors.values():
@@ -150,9 +157,12 @@ class StreamedModel:
                 yield index, tensors
                 tensors.clear()
 
-    def _on_disk(self, name: str) -> str:
-        keys = self.names.sources[name]
-        return keys[0] if len(keys) == 1 else f"One of {some(keys, 1)}"
+    def _require_finite(self, tensors: dict[str, Tensor]) -> None:
+        """The error names the tensor on disk, of which one in memory may have many."""
+        for name in not_finite(tensors):
+            for key in self.names.sources[name]:
+                require_finite({key: self.checkpoint.tensors[key].read()})
+            require_finite({name: tensors[name]})
 
     def _outer_names(self, head: bool) -> list[str]:
         """What text passes through outside the stack: not the towers for other kinds of input."""
@@ -198,7 +208,7 @@ class StreamedModel:
             if id(entry) not in loaded:
                 loaded[id(entry)] = self._cast(name, entry.read(self.device))
                 if name in self.parameters:
-                    require_finite({self._on_disk(name): loaded[id(entry)]})
+                    self._require_finite({name: loaded[id(entry)]})
             self._set(name, loaded[id(entry)])
 
     def _cast(self, name: str, tensor: Weight) -> Weight:
@@ -267,11 +277,3 @@ class StreamedModel:
     def piece(self, hidden: Tensor, row: int, tokens: slice) -> Tensor:
         """A view of some tokens of one row of a hidden state."""
         return hidden[(*[slice(None)] * self.row_axis, slice(row, row + 1), tokens)]
-
-
-def require_finite(tensors: dict[str, Tensor]) -> None:
-    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()}
-    if floats:
-        finite = torch.stack([torch.stack(tensor.aminmax()).isfinite().all() for tensor in floats.values()]).tolist()
-        for name in (name for name, good in zip(floats, finite, strict=True) if not good):
-            raise QuantkitError(f"{name} holds NaN or Inf. Check that the model is intact.")

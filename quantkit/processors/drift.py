@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.hardware import tensor_cores
+from quantkit.processors.feedback import cholesky
 from quantkit.processors.statistics import diagonal, median
 
 RIDGE = 0.2  # shares of the Hessian's diagonal, and of its median, that are added to it
@@ -38,7 +39,7 @@ class Drift:
         """The weights to aim at, in float32, and the strength that each matrix was moved with."""
         weight, damped, energy = weight.float(), hessian.clone(), diagonal(hessian)
         diagonal(damped).add_(RIDGE * (energy + median(energy))).clamp_(min=1e-30)
-        lower, failed = torch.linalg.cholesky_ex(damped)
+        lower, failed = cholesky(damped)
         del damped
         with tensor_cores():
             first, second = (torch.linalg.solve_triangular(lower, sums, upper=False) for sums in self._sums)
@@ -47,5 +48,5 @@ class Drift:
                 first, second, move = (part @ weight.mT for part in (first, second, move))
         # In these whitened terms, the product of the halves is what one half's move gains on the other's tokens.
         strength = 4 * (first * second).sum((1, 2)) / first.add_(second).square_().sum((1, 2))
-        strength = torch.where(failed.bool(), 0.0, strength.nan_to_num(0.0).clamp(0, 1) * most)
+        strength = torch.where(failed, 0.0, strength.nan_to_num(0.0).clamp(0, 1) * most)
         return weight.addcmul(move.nan_to_num_(0.0, 0.0, 0.0).mT, strength[:, None, None]), strength

@@ -19,16 +19,25 @@ def pick(stack: Tensor, rows: Tensor, columns: Tensor | None = None) -> Tensor:
     return stack[matrices[..., None], rows[..., None], columns[:, None]]
 
 
+def cholesky(stack: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower factors, and which of them failed. Large matrices are faster one by one than in cuSOLVER's batches."""
+    if len(stack) == 1 or stack.shape[1] <= 4096:
+        lower, info = torch.linalg.cholesky_ex(stack)
+    else:
+        lower, info = map(torch.stack, zip(*map(torch.linalg.cholesky_ex, stack), strict=True))
+    return lower, info != 0
+
+
 def factorize(hessian: Tensor, order: Tensor, ridge: Tensor) -> tuple[Tensor, list[int]]:
     """The lower triangular L with `L'L = hessian + diag(ridge)`, in `order`, and the matrices for which that is not
     positive definite. Their L is the identity."""
     back = order.flip(1)
     damped = pick(hessian, back, back)
     diagonal(damped).add_(ridge.gather(1, back))
-    lower, info = torch.linalg.cholesky_ex(damped)
+    lower, broken = cholesky(damped)
     del damped
     # A pivot that is only rounding noise would amplify the errors without bound.
-    sound = (diagonal(lower).square() > 1e-6 * diagonal(hessian).gather(1, back)).all(1) & (info == 0)
+    sound = (diagonal(lower).square() > 1e-6 * diagonal(hessian).gather(1, back)).all(1) & ~broken
     if failed := [matrix for matrix, good in enumerate(sound.tolist()) if not good]:
         lower[failed] = torch.eye(order.shape[1], device=order.device)
     return lower.mT.flip(1, 2).contiguous(), failed

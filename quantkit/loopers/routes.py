@@ -1,0 +1,81 @@
+"""The tokens that reach a block of experts, and which of them each expert is calibrated on."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantkit.model.activations import PIECE, Activations, Batch, middle_token
+
+# An expert with fewer tokens than this for each column borrows the rest from all tokens, with this emphasis. Unlike a
+# pooled Hessian, borrowed tokens also reach its second projection, whose channels no other expert shares.
+LEAST_TOKENS, BORROWED = 2, 0.25
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Some tokens of one expert, with a column for each of their properties."""
+
+    half: int  # of all tokens, that they are from
+    tokens: Tensor
+    gains: Tensor  # routing weights
+    emphasis: Tensor  # what the statistics multiply them by
+    shares: Tensor  # of each token's gap, for this expert to make up
+
+
+class Arrivals:
+    """What a block of experts was given, in tables with a row for each token."""
+
+    def __init__(self, batches: list[Batch], store: Activations) -> None:
+        self._batches, self._store = batches, store
+        self.tables: dict[str, Tensor] = {}
+
+    def add(self, batch: Batch, **rows: Tensor | None) -> None:
+        """`x`, `chosen` and `gains` are the block's arguments. `original` is what x is in the unquantized model,
+        `gap` what the block should add to bring the stream back to that one's, and `weights` a token's importance."""
+        for name, tensor in rows.items():
+            if tensor is not None and len(self._batches) == 1:
+                self.tables[name] = tensor
+            elif tensor is not None:
+                if name not in self.tables:
+                    self.tables[name] = self._store.table(self._batches[-1].span.stop, tensor)
+                self.tables[name][batch.span] = tensor
+
+    def rows(self, name: str, tokens: Tensor) -> Tensor:
+        table = self.tables[name]
+        return table.index_select(0, tokens.to(table.device)).to(tokens.device)
+
+    def clear(self) -> None:
+        self.tables = {}
+        self._store.clear()
+
+    def routes(self, experts: int, weighs_inputs: bool, device: torch.device) -> tuple[list[list[Routes]], list[int]]:
+        """Each expert's routes in pieces, and how many tokens were really sent to it."""
+        (total, width), chosen = self.tables["x"].shape, self.tables["chosen"].to(device)
+        gains = self.tables["gains"].to(device).float()
+        # An error in an expert's output reaches the block's in proportion to this.
+        reach = torch.ones_like(gains) if weighs_inputs else gains
+        shares = reach / reach.square().sum(1, keepdim=True).clamp(min=1e-30)
+        tokens, slots = ((chosen < experts) & (gains != 0)).nonzero().unbind(1)  # some models mask routes like this
+        chosen, gains, reach, shares = (table[tokens, slots] for table in (chosen, gains, reach, shares))
+        own = torch.stack([gains, reach.abs() / reach.abs().mean(), shares], 1)
+        counts = torch.bincount(chosen, minlength=experts)
+
+        lacking = (min(total, LEAST_TOKENS * width) - counts).clamp_(min=0)
+        borrowers = torch.repeat_interleave(lacking)
+        places = torch.arange(len(borrowers), device=device) - (lacking.cumsum(0) - lacking)[borrowers]
+        tokens = torch.cat([tokens, (places * total // lacking[borrowers] + borrowers) % total])
+        borrowed = own.new_tensor([float(gains.mean().nan_to_num(1.0)), BORROWED, 0.0]).expand(len(borrowers), -1)
+        columns = torch.cat([own, borrowed])
+        if "weights" in self.tables:
+            columns[:, 1:2] *= self.rows("weights", tokens)
+
+        middle = middle_token(torch.cat([batch.lengths for batch in self._batches]))
+        halves, order = (2 * torch.cat([chosen, borrowers]) + (tokens >= middle)).sort(stable=True)
+        sizes = torch.bincount(halves, minlength=2 * experts).tolist()
+        tables = tokens[order], *columns[order].to(self.tables["x"].dtype).split(1, 1)
+        routes: list[list[Routes]] = [[] for _ in range(experts)]
+        for number, parts in enumerate(zip(*(table.split(sizes) for table in tables), strict=True)):
+            for start in range(0, sizes[number], PIECE):
+                routes[number // 2].append(Routes(number % 2, *(part[start : start + PIECE] for part in parts)))
+        return routes, counts.tolist()

@@ -1,0 +1,124 @@
+"""What is said of each engine, the safeguards against silent failures, and on request the engines' own loaders."""
+
+import json
+import re
+
+import pytest
+import reader
+import shrink
+import sweep
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+import quantkit
+from quantkit import engines
+
+MIXED = [{"match": "self_attn", "bits": 8}, {"match": "o_proj", "layers": 1, "skip": True}]
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def test_tensor_parallel_sizes_and_the_group_that_would_allow_more(tmp_path, out):
+    shapes = {"hidden_size": 256, "intermediate_size": 384, "num_key_value_heads": 4, "head_dim": 64}
+    source = tiny.save(tmp_path / "source", "llama", **shapes)
+    verdict = quantkit.inspect(source)["engines"]["vllm"]
+    assert verdict["tensor_parallel"] == [1]
+    assert re.fullmatch(r"on 2 GPUs, the 384 inputs of mlp.down_proj .*; groups of 64 would do", verdict["reason"])
+    report = quantkit.quantize(source, out, method="rtn", group_size=32)
+    assert report["engines"] == quantkit.inspect(out)["engines"]
+    assert [report["engines"][name]["tensor_parallel"] for name in ("vllm", "sglang")] == [[1, 2, 4], [1, 2]]
+
+
+def test_a_chosen_engine_must_load_the_result(llama, out):
+    with pytest.raises(quantkit.QuantkitError, match="SGLang would not load the result: it takes 4 bits"):
+        quantkit.quantize(llama, out, method="rtn", bits=3, engine="SGLang")
+    verdicts = quantkit.quantize(llama, out, method="rtn", bits=3, engine="vllm")["engines"]
+    assert [verdict["loads"] for verdict in verdicts.values()] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("granitemoe", {}),
+        ("qwen3_moe", {"symmetric": False}),
+        ("qwen3_moe", {"rules": [{"match": "experts", "skip": True}]}),
+        ("qwen3_moe", {"rules": [{"match": "experts", "layers": 0, "group_size": 32}]}),
+    ],
+)
+def test_transformers_raises_where_it_cannot_read_the_experts(kind, settings, tmp_path, out):
+    report = quantkit.quantize(shrink.save(tmp_path / kind, kind), out, method="rtn", **settings)
+    assert report["engines"]["transformers"]["loads"] is False and report["engines"]["vllm"]["loads"]
+    with pytest.raises((OSError, RuntimeError)):
+        AutoModelForCausalLM.from_pretrained(out)
+
+
+def test_the_documented_way_into_transformers_for_fused_experts(tmp_path, out, rows):
+    source, ids = shrink.save(tmp_path / "source", "granitemoe"), tiny.read_rows(rows)
+    quantkit.quantize(source, out, dataset=rows)
+    logits = reader.logits(reader.load_with_converters(out), ids)
+    torch.testing.assert_close(logits, reader.logits(reader.load_decoded(out), ids))
+
+
+def test_no_engine_is_left_to_load_a_result_wrongly(llama, out, monkeypatch):
+    def outcomes(vllm, sglang):
+        empty = {"version": "1"} | dict.fromkeys(sweep.OUTCOMES, ())
+        results = {"vllm": empty | {vllm: ["llama"]}, "sglang": empty | {sglang: ["llama"]}}
+        monkeypatch.setattr(engines, "loader_results", lambda: results)
+
+    outcomes("loads", "wrong")
+    with pytest.raises(quantkit.QuantkitError, match="SGLang would load the result wrongly.*--engine vllm"):
+        quantkit.quantize(llama, out, method="rtn")
+    quantkit.quantize(llama, out, method="rtn", engine="vllm")
+    assert config_of(out)["architectures"] == ["LlamaForCausalLM"]
+    outcomes("raises", "wrong")
+    quantkit.quantize(llama, out, method="rtn", force=True)
+    assert config_of(out)["architectures"] == ["LlamaForCausalLMNotForEngines"]
+    reader.load(out)
+
+
+def test_towers_are_copied_and_ignored_under_any_prefix(tmp_path, out):
+    source = shrink.save(tmp_path / "source", "qwen3_5_moe")
+    tiny.edit_tensors(
+        source, lambda tensors: tensors.update({"mtp.layers.0.mlp.experts.0.up_proj.weight": torch.ones(8, 8)})
+    )
+    quantkit.quantize(source, out, method="rtn")
+    before, after = tiny.tensors(source), tiny.tensors(out)
+    outside = [name for name in before if "visual" in name or "mtp" in name]
+    assert len(outside) > 20 and all(torch.equal(before[name], after[name]) for name in outside)
+    patterns = [entry[3:] for entry in config_of(out)["quantization_config"]["ignore"] if entry.startswith("re:")]
+
+    def ignored(name):
+        return any(re.match(pattern, name) for pattern in patterns)
+
+    layer = "language_model.model.layers.0"
+    assert all(
+        map(ignored, ["visual.blocks.0.attn.qkv_proj", "", "mtp.layers.0.self_attn.qkv_proj", f"{layer}.mlp.gate"])
+    )
+    assert not any(map(ignored, [f"{layer}.mlp.shared_expert.gate_up_proj", f"{layer}.mlp.experts.0.gate_proj"]))
+
+
+def test_a_narrow_linear_stays_dense_and_is_balanced_along(tmp_path, out, rows):
+    source = shrink.save(tmp_path / "source", "qwen3_next")
+    report = quantkit.quantize(source, out, dataset=rows)
+    assert "model.layers.0.linear_attn.in_proj_ba" in report["unquantized"]
+    assert next(module for module in report["modules"] if module["name"].endswith("in_proj_qkvz"))["balanced"]
+
+
+@pytest.mark.parametrize("engine", sweep.SERVERS)
+def test_the_engines_own_loader(engine, request, tmp_path):
+    if not (python := request.config.getoption(f"{engine}_python")):
+        pytest.skip(f"needs --{engine}-python")
+    kinds = ("llama", "gemma3", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v3", "qwen3_5_moe", "llama4")
+    jobs = [(kind, {}) for kind in kinds] + [(kind, {"rules": MIXED}) for kind in ("qwen3_moe", "mixtral", "gemma3")]
+    jobs += [("qwen3_moe", {"rules": [{"match": "experts", "layers": 1, "skip": True}]}), ("gpt_oss", {})]
+    expected = {}
+    for number, (kind, settings) in enumerate(jobs):
+        source, out = shrink.save(tmp_path / f"source-{number}", kind), tmp_path / f"{kind}-{number}"
+        expected[out] = quantkit.quantize(source, out, method="rtn", **settings)["engines"][engine]["loads"]
+    results = sweep.run_loader(python, engine, list(expected))[1]
+    for out, loads in expected.items():
+        assert results[out]["outcome"] in (("loads",) if loads else ("raises", "lacks")), results[out]
+    assert sum(map(bool, expected.values())) == len(jobs) - 1
