@@ -41,8 +41,8 @@ def save(folder, kind, dtype=torch.float32, **changes):
                 weight.normal_(std=0.3 if "conv" in name else 0.05)
     model.to(dtype).save_pretrained(folder)
     # Published CLIP and SigLIP towers have a level that saving leaves out, and that the engines look for.
-    tensors = load_file(path := folder / "model.safetensors")
-    if any(name.endswith("vision_tower.embeddings.patch_embedding.weight") for name in tensors):
+    if (settings.get("vision_config") or {}).get("model_type") in ("clip_vision_model", "siglip_vision_model"):
+        tensors = load_file(path := folder / "model.safetensors")
         renamed = {
             name.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for name, t in tensors.items()
         }
@@ -60,7 +60,7 @@ def _shrink(settings):
         elif key == "rope_parameters" and "mrope_section" in (value or {}):
             value = value | {"mrope_section": [4, 6, 6]}
         elif isinstance(value, list) and len(value) == depth and depth > LAYERS:
-            value = [SIZES[key]] * LAYERS if key in SIZES else _sample_layers(value)
+            value = [SIZES[key]] * LAYERS if key in SIZES else _sample_layers(key, value)
         elif key in SIZES and type(value) in (int, bool) and (value > 0 or key == "is_decoder"):
             value = type(value)(SIZES[key])
         elif key.endswith(("token_id", "token_index", "token_ids")) and value is not None:
@@ -77,10 +77,10 @@ def _special(token):
     return token if token < TEXT_IDS.start else TEXT_IDS.stop + token % 64
 
 
-def _sample_layers(values):
-    """Each kind of layer, in the order that they first appear, and again while there is room."""
+def _sample_layers(key, values):
+    """Each kind of layer, in the order that they first appear. They take turns, but dense MLPs only come first."""
     kinds = [value for place, value in enumerate(values) if value not in values[:place]]
-    return (kinds * LAYERS)[:LAYERS]
+    return (kinds + (kinds[-1:] if key == "mlp_layer_types" else kinds) * LAYERS)[:LAYERS]
 
 
 def _merge(settings, changes):

@@ -45,12 +45,15 @@ types:
   afmoe: {score_func: sigmoid, route_norm: true, n_group: 1, topk_group: 1}
   minimax_m2: {rotary_dim: 32, scoring_func: sigmoid, use_routing_bias: true}
   qwen3_vl_moe_text: {norm_topk_prob: true}
-  deepseek_v2: {moe_layer_freq: 1}
+  deepseek_v2: {moe_layer_freq: 1, scoring_func: softmax}
   qwen3_next: &alternating {full_attention_interval: 2}
   qwen3_5_text: *alternating
   qwen3_5_moe_text: {<<: *alternating, norm_topk_prob: true}
   gemma2: {hidden_act: gelu_pytorch_tanh}
-  hy_v3: {first_k_dense_replace: 1, route_norm: true}
+  hy_v3: {first_k_dense_replace: 1, route_norm: true, expert_hidden_dim: 128}
+  olmoe: {num_key_value_heads: 4}
+  longcat_flash: {mla_scale_q_lora: true, mla_scale_kv_lora: true}
+  step3p5_vision: {output_dim: 128}
   diffusion_gemma_text: &routed {num_experts: 8, top_k_experts: 2, moe_intermediate_size: 128}
   mistral4: {head_dim: 32}
   chameleon: {vocabulary_map: {<image>: 500}}
@@ -68,11 +71,13 @@ types:
     num_kv_shared_layers: 2
     global_head_dim: 64
   gemma4_unified_text: *gemma4
-  gemma4: {text_config: {<<: *routed, enable_moe_block: true}}
+  gemma4:
+    text_config: {<<: *routed, enable_moe_block: true}
+    vision_config: {hidden_size: 128, intermediate_size: 256, num_hidden_layers: 2, position_embedding_size: 64}
   gemma3n_vision: {architecture: test_efficientnet}
   fast_vlm: {vision_config: {architecture: fastvit_t8}}
   glm4v_text: &sections {rope_parameters: {mrope_section: [4, 6, 6]}}
-  glm4v_moe_text: {head_dim: 32, rope_parameters: {mrope_section: [2, 3, 3]}}
+  glm4v_moe_text: {head_dim: 32, use_qk_norm: false, rope_parameters: {mrope_section: [2, 3, 3]}}
   glm_ocr_text: *sections
   granite4_vision: {deepstack_layer_map: [[-1, 0]], spatial_target_layers: [1], downsample_rate: 1/1}
   granitemoehybrid: {layer_types: [linear_attention, full_attention, linear_attention, full_attention]}

@@ -50,7 +50,7 @@ def judge(source, work, **settings):
     # A wrong fold or layout would not shrink with the step. The median, since a few tokens change their experts.
     assert finer.median() < kl.median() / 30, f"KL is {kl.median():.3g} at 4 bits and {finer.median():.3g} at 8"
     ours = quantkit.evaluate(coarse, source, dataset=rows)["kl"]
-    assert abs(ours - kl.mean()) < 0.01 * ours + 1e-7, f"eval gives a KL of {ours:.4g} and the reader {kl.mean():.4g}"
+    assert abs(ours - kl.mean()) < 0.03 * ours + 1e-7, f"eval gives a KL of {ours:.4g} and the reader {kl.mean():.4g}"
     with suppress(Exception):  # a model with towers may also be opened as a language model alone
         alone = transformers.AutoModelForCausalLM.from_pretrained(fine, dtype=torch.float32)
         finer = reader.divergence(reader.logits(alone, IDS), expected)

@@ -77,7 +77,7 @@ def test_each_expert_has_the_hessians_of_its_own_tokens(qwen, rows, out, monkeyp
         return solve(self, group, inputs, *chunk)
 
     monkeypatch.setattr("quantkit.plan.calibration_dtype", lambda _: torch.float32)
-    monkeypatch.setattr("quantkit.loopers.routes.LEAST_TOKENS", 0)
+    monkeypatch.setattr("quantkit.loopers.routes.BORROWED", 0)
     monkeypatch.setattr(layer, "storable", lambda absorber, values, wanted, exact: torch.ones_like(wanted))
     monkeypatch.setattr(layer.Layer, "solve", watch)
     tiny.edit_config(source := shutil.copytree(qwen, out.with_name("source")), dtype="float32")

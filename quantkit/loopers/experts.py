@@ -3,11 +3,12 @@
 Only one chunk's Hessians exist at once. Those of all experts can be several times larger than their weights.
 """
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from quantkit.loopers.layer import Inputs, Layer
-from quantkit.loopers.routes import Arrivals, Routes
+from quantkit.loopers.routes import Arrivals, Routes, worth
 from quantkit.model.activations import PIECE
 from quantkit.model.tree import InputGroup
 from quantkit.processors import Solution
@@ -28,6 +29,7 @@ class ExpertSolver:
         )
         self.block = self.model.experts[self.model.path(layer.index, first.inlet)]
         self.routes, counts = arrivals.routes(first.experts, self.block.layout.weighs_inputs, self.model.device)
+        self.worth = torch.stack([*map(worth, self.routes)])
         layer.tokens |= {first.first: counts, second.first: counts}
 
     def run(self, most_numbers: int, outputs: Tensor | None) -> None:
@@ -64,7 +66,7 @@ class ExpertSolver:
                 if drift:
                     miss = self._read("original", routes).sub_(x).mul_(routes.emphasis)
                     drift.add(routes.half, weighted, linear(miss, self.block.first.weight[expert]), place)
-        return Inputs(hessian.finish(), drift)
+        return Inputs(hessian.finish(), drift, None, self.worth[experts.start : experts.stop])
 
     def _second_inputs(self, experts: range, first: Solution, outputs: Tensor | None) -> Inputs:
         hessian, drift = self._statistics(self.second, len(experts))
@@ -80,4 +82,4 @@ class ExpertSolver:
                     if "gap" in self.arrivals.tables:
                         miss.addcmul_(self.arrivals.rows("gap", routes.tokens), routes.shares)
                     drift.add(routes.half, weighted, miss.mul_(routes.emphasis), place)
-        return Inputs(hessian.finish(), drift, outputs)
+        return Inputs(hessian.finish(), drift, outputs, self.worth[experts.start : experts.stop])

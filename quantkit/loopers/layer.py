@@ -19,7 +19,7 @@ from quantkit.processors.drift import Drift, most_strength
 from quantkit.processors.folding import storable
 from quantkit.processors.gptq import gptq
 from quantkit.processors.rtn import rtn
-from quantkit.processors.statistics import diagonal, energy, temper
+from quantkit.processors.statistics import diagonal, energy, steady, temper
 
 ROUNDED_AT_ONCE = 1 << 25  # weights of experts
 SAMPLE_ROWS = 8192  # of all experts, to choose the factors that they share
@@ -32,6 +32,7 @@ class Inputs:
     hessian: Tensor
     drift: Drift | None = None
     outputs: Tensor | None = None
+    tokens: Tensor | None = None  # of each expert, as their weights make them count
 
 
 class Decoded:
@@ -116,6 +117,8 @@ class Layer:
     def _process(self, group: InputGroup, target: Tensor, inputs: Inputs) -> Solution:
         treatment, recipe = self.treatment(group.first), self.plan.recipe
         tempered = temper(inputs.hessian, self.plan.sample.tokens if self.plan.sample else 0)
+        if inputs.tokens is not None:
+            tempered = steady(tempered, inputs.tokens)
         fit = self._storable(group)
         problem = Problem(target, tempered, treatment.grid, recipe.damping or 0.0, fit, inputs.outputs)
         return awq(problem) if treatment.method == "awq" else gptq(problem, recipe.effort)

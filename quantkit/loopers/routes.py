@@ -23,6 +23,12 @@ class Routes:
     shares: Tensor  # of each token's gap, for this expert to make up
 
 
+def worth(routes: list[Routes]) -> Tensor:
+    """How many tokens of equal emphasis would tell as much as these."""
+    weights = torch.cat([piece.emphasis for piece in routes]).float().square_()
+    return weights.sum().square() / weights.square().sum()
+
+
 class Arrivals:
     """What a block of experts was given, in tables with a row for each token."""
 

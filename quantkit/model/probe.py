@@ -19,7 +19,7 @@ MOST_DENSE = 0.25  # the share of a layer's matrices that may stay unquantized f
 NARROW = 128
 # Linears that engines join, so that a narrow one cannot stay dense alone.
 FUSED = (
-    ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"),
     ("in_proj_b", "in_proj_a"),
 )  # fmt: skip
 

@@ -6,6 +6,8 @@ from torch import Tensor
 from quantkit import kernels
 from quantkit.hardware import tensor_cores
 
+EXPERT_DAMPING = 3.0  # times the median of the diagonal, for an expert with a token for each column or fewer
+
 
 class Hessian:
     """For each of `count` matrices, the running sum `X'X` over its tokens."""
@@ -34,6 +36,15 @@ def temper(hessian: Tensor, tokens: int) -> Tensor:
     """With far fewer tokens than columns, the correlations between columns are mostly chance, so they are shrunk."""
     kept = min(2 * tokens / hessian.shape[-1], 1.0)
     return hessian if kept == 1 else (hessian * kept).diagonal_scatter(diagonal(hessian), 0, -2, -1)
+
+
+def steady(hessian: Tensor, tokens: Tensor) -> Tensor:
+    """The Hessians of experts with `tokens [B]` each, damped more the fewer those are.
+
+    An expert meets a narrow part of the calibration text, and other text sends it other tokens.
+    """
+    shares = (EXPERT_DAMPING * hessian.shape[-1] / tokens[:, None]).clamp_(max=EXPERT_DAMPING)
+    return hessian.diagonal_scatter(diagonal(hessian) + shares * median(diagonal(hessian)), 0, -2, -1)
 
 
 def energy(matrix: Tensor, hessian: Tensor | None) -> Tensor:
