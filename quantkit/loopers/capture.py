@@ -16,7 +16,7 @@ from quantkit.loopers.sensitivity import Sensitivity
 from quantkit.model.activations import PIECE, Activations, Batch, middle_token
 from quantkit.model.handover import State
 from quantkit.model.tree import InputGroup, LayerTree
-from quantkit.processors.drift import Drift
+from quantkit.processors.drift import Drift, relevance
 from quantkit.processors.statistics import Hessian
 
 
@@ -167,7 +167,7 @@ class Capture:
         batch, gap = self.batches[self.queue[0]], None
         before = self.streams.pop(group.first, None)
         if isinstance(before, Tensor) and group.inlet in self.tree.writers:
-            gap = (before - self.stream).div_(self.tree.writers[group.inlet]).to(x.dtype)
+            gap = (before - self.stream).mul_(relevance(self.stream) / self.tree.writers[group.inlet]).to(x.dtype)
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
         original = self.references.pop(group.first, None)
         self.arrivals.add(batch, x=x, chosen=chosen, gains=gains, original=original, gap=gap, weights=weights)
@@ -183,11 +183,14 @@ class Capture:
         reference = self.references.pop(group.first)
         if writer:  # what the Linear would have to put out to bring the stream back to the original's
             reference = (reference - self.stream).div_(self.tree.writers[group.first])
+        shares = relevance(self.stream) if writer and isinstance(self.stream, Tensor) else None
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
         middle = middle_token(batch.lengths)  # batches of one row take turns
         for start, stop in pairwise([*range(0, middle, PIECE), *range(middle, len(x), PIECE), len(x)]):
             part = x[start:stop]
             miss = reference[start:stop] - (nn.functional.linear(part, linear.weight, linear.bias) if writer else part)
+            if shares is not None:
+                miss *= shares[start:stop]
             miss = miss.to(part.dtype)  # some models keep their stream in float32
             if weights is not None:
                 part, miss = part * weights[start:stop], miss.mul_(weights[start:stop])
