@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from quantkit.inspection import inspect
     from quantkit.quantization import quantize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["QuantkitError", "evaluate", "inspect", "quantize"]
 
 # Huge pages spare torch a page fault for every 4 kB of each large temporary: a quarter of the time on a CPU.

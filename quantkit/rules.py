@@ -35,7 +35,7 @@ def assign(
     settings: dict[str, dict[str, Any]] = {key: dict(base) for key in places}
     for number, rule in enumerate(recipe.rules or (), 1):
         try:
-            for key in _picked(rule, places, len(trees)):
+            for key in _picked(rule, places, model, trees):
                 settings[key] |= rule.changes
         except QuantkitError as error:
             raise QuantkitError(f"Rule {number}: {error}") from None
@@ -64,13 +64,19 @@ def assign(
     return treatments, default
 
 
-def _picked(rule: Rule, places: dict[str, tuple[int, str]], count: int) -> Iterator[str]:
+def _picked(
+    rule: Rule, places: dict[str, tuple[int, str]], model: StreamedModel, trees: list[LayerTree]
+) -> Iterator[str]:
     """Every pattern must match something: a misspelt one would change nothing and go unnoticed."""
-    layers = {index for span in rule.layers for index in _layers(span, count)}
+    layers = {index for span in rule.layers for index in _layers(span, len(trees))}
     within = {key: name for key, (index, name) in places.items() if index in layers}
     for pattern in rule.match:
         found = [key for key, name in within.items() if _matches(pattern, key) or _matches(pattern, name)]
-        if not found:
+        dense = (model.path(index, name) for index in sorted(layers) for name in trees[index].dense)
+        if not found and (name := next((name for name in dense if _matches(pattern, name)), None)):
+            if not rule.skip:
+                raise QuantkitError(f"'{pattern}' matches only {name}, which always stays dense. `inspect` says why.")
+        elif not found:
             names = list(dict.fromkeys(within.values()))
             near = difflib.get_close_matches(pattern, names + [name.rpartition(".")[2] for name in names], n=1)
             hint = f"Did you mean '{near[0]}'?" if near else f"They are: {some(names, 8)}."

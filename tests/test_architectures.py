@@ -7,6 +7,8 @@ import shrink
 import sweep
 import tiny
 import torch
+import transformers
+from packaging.version import Version
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import quantkit
@@ -91,6 +93,8 @@ def test_an_independent_reader_gives_the_logits_that_eval_scores(kind, rows, tmp
 
 @pytest.mark.parametrize("kind", DIVERSE)
 def test_diverse_types_pass_the_sweep(kind, tmp_path):
+    if kind in ("deepseek_v4", "longcat_flash") and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("older releases build it in a way that is refused")
     report = sweep.judge(shrink.save(tmp_path / "source", kind), tmp_path)
     assert not report["fallbacks"]
     assert bool(report["tokens_per_expert"]) == ("experts" in DIVERSE[kind])

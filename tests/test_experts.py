@@ -149,6 +149,13 @@ def test_skipped_experts_stay_as_they_are(qwen, rows, out):
     assert quantkit.evaluate(out, qwen, dataset=rows)["kl"] < 0.01
 
 
+def test_a_rule_may_skip_the_router_but_not_quantize_it(qwen, out):
+    with pytest.raises(quantkit.QuantkitError, match="mlp.gate, which always stays dense"):
+        quantkit.quantize(qwen, out, method="rtn", rules=[{"match": "gate", "bits": 8}])
+    report = quantkit.quantize(qwen, out, method="rtn", rules=[{"match": "gate", "skip": True}])
+    assert sum(module["name"].endswith("gate_proj") for module in report["modules"]) == 4 * (8 + 1)
+
+
 @pytest.mark.parametrize("match", ["experts.3", "down_proj"])
 def test_a_rule_may_not_set_some_experts_apart(qwen, rows, out, match):
     with pytest.raises(quantkit.QuantkitError, match="one scheme for all experts"):

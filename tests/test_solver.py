@@ -8,7 +8,7 @@ from quantkit.model.tree import Absorber
 from quantkit.processors import ROUNDED, Problem
 from quantkit.processors import gptq as solver
 from quantkit.processors.awq import awq
-from quantkit.processors.drift import Drift
+from quantkit.processors.drift import LARGE_STREAM, Drift, relevance
 from quantkit.processors.folding import fold, storable
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import Hessian, energy
@@ -112,6 +112,11 @@ def test_drift_is_corrected_as_far_as_it_holds_on_other_tokens(problem, of_outpu
     assert (moved - 1.1 * weight).norm() < 0.6 * (0.1 * weight).norm()
     assert corrected(torch.randn_like(x))[1] < 0.03
     assert torch.equal(corrected(torch.zeros_like(x))[0], weight)
+
+
+def test_only_the_gap_of_a_far_larger_stream_counts_less():
+    stream = torch.ones(5, 8) * torch.tensor([1000.0, 1, 2, 0, 1])[:, None]
+    assert relevance(stream).flatten().tolist() == pytest.approx([LARGE_STREAM / 1000, 1, 1, 1, 1])
 
 
 def test_a_singular_hessian_raises_the_damping_and_an_empty_one_rounds(problem):

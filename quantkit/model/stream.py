@@ -1,6 +1,6 @@
 """A model that holds one decoder layer at a time.
 
-To run layer i, the model's own forward is entered again: earlier layers answer at once with the saved hidden
+To run layer i, the model's own forward is entered again: earlier layers answer at once with the saved
 state, and layer i leaves with its result. So every layer gets the masks and positions that the model gives it.
 """
 
@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from quantkit.errors import UnsupportedModel, some
 from quantkit.hardware import total_memory
-from quantkit.model import compat
+from quantkit.model import anatomy, compat
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.experts import take_over
 from quantkit.model.handover import Handover, State
@@ -37,9 +36,13 @@ class StreamedModel:
         self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
         self.build = partial(compat.build_empty, checkpoint, dtype, trust_remote_code)
         self.module, self.loader = self.build()
-        self.text, self.embedding, self.head = self._find_ends()
+        if not (ends := anatomy.find_ends(self.module)):
+            raise self.unsupported("it does not lead from one table of tokens to one head")
+        self.text, self.embedding, self.head = ends
         self.config = self.text.config.get_text_config()
-        self.prefix, self.layers = self._find_stack()
+        if not (stack := anatomy.find_stack(self.module, self.embedding, self.size("num_hidden_layers"))):
+            raise self.unsupported("it has no stack of decoder layers")
+        self.prefix, self.layers = stack
         conversions = compat.Conversions(self.module)
         self.experts = take_over(self.layers, self.prefix)
         self.names = Names(checkpoint, conversions, self.experts)
@@ -56,39 +59,6 @@ class StreamedModel:
 
     def unsupported(self, reason: str) -> UnsupportedModel:
         return UnsupportedModel(f"{self.module.config.model_type} is not supported yet: {reason}.")
-
-    def _parts(self) -> list[Any]:
-        """The model and those inside it, outer ones first."""
-        return [module for module in self.module.modules() if isinstance(module, PreTrainedModel)]
-
-    def _find_ends(self) -> tuple[Any, Any, nn.Module]:
-        """The outermost part that turns tokens into logits, its embedding and its head."""
-        parts = self._parts()
-        # A model that also speaks has no forward of its own.
-        text = next(part for part in parts if type(part).forward is not nn.Module.forward)
-        head = next((head for part in parts[parts.index(text) :] if (head := part.get_output_embeddings())), None)
-        with suppress(NotImplementedError):
-            if head is not None and hasattr(embedding := text.get_input_embeddings(), "weight"):
-                return text, embedding, head
-        raise self.unsupported("it does not lead from one table of tokens to one head")
-
-    def _find_stack(self) -> tuple[str, nn.ModuleList]:
-        """The one that text runs through, which need not be the largest."""
-        # Each module's innermost model, since later ones overwrite.
-        homes = {module: part for part in self._parts() for module in part.modules()}
-        stacks = [item for item in self.module.named_modules() if isinstance(item[1], nn.ModuleList) and len(item[1])]
-        if not stacks:
-            raise self.unsupported("it has no stack of decoder layers")
-
-        def rank(item: tuple[str, nn.ModuleList]) -> tuple[bool, bool, int]:
-            counted = len(item[1]) == self.size("num_hidden_layers")
-            return (
-                homes[item[1]] is homes[self.embedding],
-                counted,
-                sum(weight.numel() for weight in item[1].parameters()),
-            )
-
-        return max(stacks, key=rank)
 
     @property
     def vocabulary(self) -> int:
@@ -166,13 +136,9 @@ class StreamedModel:
 
     def _outer_names(self, head: bool) -> list[str]:
         """What text passes through outside the stack: not the towers for other kinds of input."""
-        skipped = [
-            f"{name}."
-            for name, module in self.module.named_modules()
-            if (module is self.head and not head)
-            or (name and isinstance(module, PreTrainedModel) and not self.prefix.startswith(f"{name}."))
-        ]
-        return [name for name in self.empty if not name.startswith((f"{self.prefix}.", *skipped))]
+        skipped = [self.prefix, *anatomy.towers(self.module, self.prefix)]
+        skipped += [name for name, module in self.module.named_modules() if module is self.head and not head]
+        return [name for name in self.empty if not name.startswith(tuple(f"{each}." for each in skipped))]
 
     def check_tensors(self) -> None:
         needed = self._outer_names(head=True) + [name for name in self.empty if name.startswith(f"{self.prefix}.")]

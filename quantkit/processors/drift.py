@@ -12,7 +12,7 @@ from quantkit.processors.feedback import cholesky
 from quantkit.processors.statistics import diagonal, median
 
 RIDGE = 0.2  # shares of the Hessian's diagonal, and of its median, that are added to it
-LARGE_STREAM = 3.0  # times the median
+LARGE_STREAM = 15.0  # times the median
 
 
 def most_strength(effort: str | None, bits: int) -> float:
