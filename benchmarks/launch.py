@@ -12,7 +12,9 @@ from job import OURS, PEERS
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("work", type=Path, help="a scratch folder, which also collects the results")
-    parser.add_argument("--jobs", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
+    parser.add_argument(
+        "--jobs", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *(job for job in PEERS if job != "gptqmodel")]
+    )
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")
 
 

@@ -49,6 +49,8 @@ types:
   qwen3_next: &alternating {full_attention_interval: 2}
   qwen3_5_text: *alternating
   qwen3_5_moe_text: {<<: *alternating, norm_topk_prob: true}
+  qwen3_5: &no_deepstack {vision_config: {deepstack_visual_indexes: []}}
+  qwen3_5_moe: *no_deepstack
   gemma2: {hidden_act: gelu_pytorch_tanh}
   hy_v3: {first_k_dense_replace: 1, route_norm: true, expert_hidden_dim: 128}
   olmoe: {num_key_value_heads: 4}

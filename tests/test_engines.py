@@ -111,8 +111,10 @@ def test_a_narrow_linear_stays_dense_and_is_balanced_along(tmp_path, out, rows):
 def test_the_engines_own_loader(engine, request, tmp_path):
     if not (python := request.config.getoption(f"{engine}_python")):
         pytest.skip(f"needs --{engine}-python")
-    kinds = ("llama", "gemma3", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v3", "qwen3_5_moe", "llama4")
-    jobs = [(kind, {}) for kind in kinds] + [(kind, {"rules": MIXED}) for kind in ("qwen3_moe", "mixtral", "gemma3")]
+    kinds = ("llama", "qwen2_5_vl", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v3", "qwen3_5_moe", "llama4")
+    jobs = [(kind, {}) for kind in kinds] + [
+        (kind, {"rules": MIXED}) for kind in ("qwen3_moe", "mixtral", "deepseek_v3", "qwen2_5_vl")
+    ]
     jobs += [("qwen3_moe", {"rules": [{"match": "experts", "layers": 1, "skip": True}]}), ("gpt_oss", {})]
     expected = {}
     for number, (kind, settings) in enumerate(jobs):

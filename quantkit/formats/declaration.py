@@ -15,6 +15,9 @@ from quantkit.grids import IntGrid
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 
+# For some models, SGLang looks up Linears that it has joined only under the joint name.
+_JOINED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj_with_mqa"}
+
 
 def _names(model: StreamedModel, path: str) -> list[str]:
     """A module's names: those on disk, then that in memory."""
@@ -40,6 +43,15 @@ def _pattern(ending: str) -> str:
     return rf"re:(.*\.)?{re.escape(ending)}(\..*)?$"
 
 
+def _has_towers(model: StreamedModel) -> bool:
+    return model.module.config is not model.config
+
+
+def _renamed(model: StreamedModel) -> bool:
+    """Whether engines are known to put other things before the layers of such a model."""
+    return _has_towers(model) or bool(model.experts)
+
+
 def targets(model: StreamedModel, trees: list[LayerTree], grids: dict[str, IntGrid]) -> dict[IntGrid, list[str]]:
     """The modules of each grid. That of the experts comes first, which is where transformers looks for it."""
     experts: dict[IntGrid, dict[str, None]] = defaultdict(dict)
@@ -49,7 +61,10 @@ def targets(model: StreamedModel, trees: list[LayerTree], grids: dict[str, IntGr
             blocks = (key.rsplit(".", 2)[0], block)
             experts[grids[key]] |= dict.fromkeys(_pattern(_anywhere(each)) for each in blocks)
         else:
-            others[grids[key]] |= dict.fromkeys([key, path])
+            parent, _, leaf = key.rpartition(".")
+            names = key, path, f"{parent}.{_JOINED.get(leaf, leaf)}"
+            patterns = [_pattern(_anywhere(name)) for name in names if _renamed(model)]
+            others[grids[key]] |= dict.fromkeys([key, path, *patterns])
     return {grid: [*experts.get(grid, ()), *others.get(grid, ())] for grid in experts | others}
 
 
@@ -70,13 +85,13 @@ def ignore(model: StreamedModel, trees: list[LayerTree]) -> list[str]:
     """`unquantized`, and a pattern for each whole part of the model that it lies in, such as a tower."""
     quantized = [name for names in _quantized(model, trees) for name in names]
     shared = {prefix for name in quantized for prefix in _prefixes(name)}
-    names, towers, endings = unquantized(model, trees), model.module.config is not model.config, set()
+    names, endings = unquantized(model, trees), set()
     for name in names:
         whole = next((prefix for prefix in _prefixes(name) if prefix not in shared), name)
-        if whole != name or ("." in name and (towers or not re.search(r"\.\d+\.", name))):
+        if whole != name or ("." in name and (_renamed(model) or not re.search(r"\.\d+\.", name))):
             endings.add(_anywhere(whole))
     patterns = [_pattern(ending) for ending in sorted(endings)]
-    if towers:  # SGLang gives some towers' Linears no name, or only the end of one
+    if _has_towers(model):  # SGLang gives some towers' Linears no name, or only the end of one
         patterns.append(rf"re:(?!.*{model.prefix.rpartition('.')[2]}\.\d)")
     return names + [each for each in patterns if not any(map(re.compile(each[3:]).match, quantized))]
 

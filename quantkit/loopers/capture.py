@@ -30,8 +30,7 @@ def writes_stream(tree: LayerTree, group: InputGroup) -> bool:
 
 def reference_width(tree: LayerTree) -> int:
     """How many numbers for each token are kept of the original layer's run."""
-    widths = (group.rows if writes_stream(tree, group) else group.columns for group in tree.groups)
-    return sum(widths) + sum(2 * group.columns for group in tree.groups if group.experts)
+    return sum(group.rows if writes_stream(tree, group) else group.columns for group in tree.groups)
 
 
 class Capture:
@@ -40,7 +39,6 @@ class Capture:
     The last batch to reach a group has it solved and goes on; the others come again. One batch takes one pass.
     With `original`, the hidden states of the unquantized model, each visit follows a run of the unquantized layer.
     That leaves a reference for each group: its input or, if it adds to the residual stream, the stream after it.
-    Experts get their input and the stream before them.
     """
 
     def __init__(
@@ -55,7 +53,6 @@ class Capture:
         self.pending: list[InputGroup] = []
         self.queue = deque(range(len(batches)))
         self.references: dict[str, Tensor] = {}
-        self.streams: dict[str, Any] = {}
         self.advanced: set[int] = set()  # batches whose original has passed the layer
         self.stream: Any = None
         self._start_group()
@@ -120,7 +117,7 @@ class Capture:
         others = len(self.batches) - 1
         wanted = {group.first: group for group in self.pending[: 1 + (self.arrived == others) if others else None]}
         last = len(wanted) == len(self.pending)
-        self.references, self.streams = {}, {}
+        self.references = {}
 
         def keep(name: str, reference: Tensor) -> None:
             self.references[name] = reference
@@ -129,8 +126,6 @@ class Capture:
 
         def before(group: InputGroup, _: nn.Module, args: tuple[Any, ...]) -> None:
             if group.first in wanted and not writes_stream(self.tree, group):
-                if group.experts:
-                    self.streams[group.first] = self.stream
                 keep(group.first, self.batches[number].tokens(args[0]).clone())
 
         def after(name: str) -> None:
@@ -164,13 +159,10 @@ class Capture:
         self.pending.remove(group)
 
     def _route(self, group: InputGroup, x: Tensor, chosen: Tensor, gains: Tensor) -> None:
-        batch, gap = self.batches[self.queue[0]], None
-        before = self.streams.pop(group.first, None)
-        if isinstance(before, Tensor) and group.inlet in self.tree.writers:
-            gap = (before - self.stream).mul_(relevance(self.stream) / self.tree.writers[group.inlet]).to(x.dtype)
+        batch = self.batches[self.queue[0]]
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
         original = self.references.pop(group.first, None)
-        self.arrivals.add(batch, x=x, chosen=chosen, gains=gains, original=original, gap=gap, weights=weights)
+        self.arrivals.add(batch, x=x, chosen=chosen, gains=gains, original=original, weights=weights)
 
     def _accumulate(self, group: InputGroup, linear: Any, x: Tensor) -> None:
         number, writer = self.queue[0], writes_stream(self.tree, group)

@@ -49,16 +49,13 @@ class ExpertSolver:
             hessian.add(part.to(self.model.device))
         return hessian.finish()
 
-    def _statistics(self, group: InputGroup, count: int) -> tuple[Hessian, Drift | None]:
-        drifts = "original" in self.arrivals.tables
-        drift = Drift(self.layer.weights(group)[:count], of_outputs=True) if drifts else None
-        return Hessian(group.columns, self.model.device, count), drift
-
     def _read(self, table: str, routes: Routes) -> Tensor:
         return self.block.inputs(self.arrivals.rows(table, routes.tokens), routes.gains)
 
     def _first_inputs(self, experts: range) -> Inputs:
-        hessian, drift = self._statistics(self.first, len(experts))
+        hessian, drift = Hessian(self.first.columns, self.model.device, len(experts)), None
+        if "original" in self.arrivals.tables:
+            drift = Drift(self.layer.weights(self.first)[: len(experts)], of_outputs=True)
         for place, expert in enumerate(experts):
             for routes in self.routes[expert]:
                 x = self._read("x", routes)
@@ -69,17 +66,11 @@ class ExpertSolver:
         return Inputs(hessian.finish(), drift, None, self.worth[experts.start : experts.stop])
 
     def _second_inputs(self, experts: range, first: Solution, outputs: Tensor | None) -> Inputs:
-        hessian, drift = self._statistics(self.second, len(experts))
-        activate, biases = self.block.layout.activate, self.block.first.bias
+        """With no drift: correcting it here lowers the error on the calibration text and raises it on others."""
+        hessian, biases = Hessian(self.second.columns, self.model.device, len(experts)), self.block.first.bias
         for place, expert in enumerate(experts):
             weight, bias = first.weight(place).to(self.model.dtype), None if biases is None else biases[expert]
             for routes in self.routes[expert]:
-                inner = activate(linear(self._read("x", routes), weight, bias))
-                hessian.add(weighted := inner * routes.emphasis, place)
-                if drift:
-                    exact = activate(self.block.first(self._read("original", routes), expert))
-                    miss = linear(exact - inner, self.block.second.weight[expert])
-                    if "gap" in self.arrivals.tables:
-                        miss.addcmul_(self.arrivals.rows("gap", routes.tokens), routes.shares)
-                    drift.add(routes.half, weighted, miss.mul_(routes.emphasis), place)
-        return Inputs(hessian.finish(), drift, outputs, self.worth[experts.start : experts.stop])
+                inner = self.block.layout.activate(linear(self._read("x", routes), weight, bias))
+                hessian.add(inner * routes.emphasis, place)
+        return Inputs(hessian.finish(), None, outputs, self.worth[experts.start : experts.stop])

@@ -20,7 +20,6 @@ class Routes:
     tokens: Tensor
     gains: Tensor  # routing weights
     emphasis: Tensor  # what the statistics multiply them by
-    shares: Tensor  # of each token's gap, for this expert to make up
 
 
 def worth(routes: list[Routes]) -> Tensor:
@@ -38,7 +37,7 @@ class Arrivals:
 
     def add(self, batch: Batch, **rows: Tensor | None) -> None:
         """`x`, `chosen` and `gains` are the block's arguments. `original` is what x is in the unquantized model,
-        `gap` what the block should add to bring the stream back to that one's, and `weights` a token's importance."""
+        and `weights` a token's importance."""
         for name, tensor in rows.items():
             if tensor is not None and len(self._batches) == 1:
                 self.tables[name] = tensor
@@ -61,20 +60,19 @@ class Arrivals:
         gains = self.tables["gains"].to(device).float()
         # An error in an expert's output reaches the block's in proportion to this.
         reach = torch.ones_like(gains) if weighs_inputs else gains
-        shares = reach / reach.square().sum(1, keepdim=True).clamp(min=1e-30)
         tokens, slots = ((chosen < experts) & (gains != 0)).nonzero().unbind(1)  # some models mask routes like this
-        chosen, gains, reach, shares = (table[tokens, slots] for table in (chosen, gains, reach, shares))
-        own = torch.stack([gains, reach.abs() / reach.abs().mean(), shares], 1)
+        chosen, gains, reach = (table[tokens, slots] for table in (chosen, gains, reach))
+        own = torch.stack([gains, reach.abs() / reach.abs().mean()], 1)
         counts = torch.bincount(chosen, minlength=experts)
 
         lacking = (min(total, LEAST_TOKENS * width) - counts).clamp_(min=0)
         borrowers = torch.repeat_interleave(lacking)
         places = torch.arange(len(borrowers), device=device) - (lacking.cumsum(0) - lacking)[borrowers]
         tokens = torch.cat([tokens, (places * total // lacking[borrowers] + borrowers) % total])
-        borrowed = own.new_tensor([float(gains.mean().nan_to_num(1.0)), BORROWED, 0.0]).expand(len(borrowers), -1)
+        borrowed = own.new_tensor([float(gains.mean().nan_to_num(1.0)), BORROWED]).expand(len(borrowers), -1)
         columns = torch.cat([own, borrowed])
         if "weights" in self.tables:
-            columns[:, 1:2] *= self.rows("weights", tokens)
+            columns[:, 1:] *= self.rows("weights", tokens)
 
         middle = middle_token(torch.cat([batch.lengths for batch in self._batches]))
         halves, order = (2 * torch.cat([chosen, borrowers]) + (tokens >= middle)).sort(stable=True)
