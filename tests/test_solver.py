@@ -116,7 +116,7 @@ def test_drift_is_corrected_as_far_as_it_holds_on_other_tokens(problem, of_outpu
 
 def test_only_the_gap_of_a_far_larger_stream_counts_less():
     stream = torch.ones(5, 8) * torch.tensor([1000.0, 1, 2, 0, 1])[:, None]
-    assert relevance(stream).flatten().tolist() == pytest.approx([LARGE_STREAM / 1000, 1, 1, 1, 1])
+    assert relevance(stream, True).flatten().tolist() == pytest.approx([LARGE_STREAM[True] / 1000, 1, 1, 1, 1])
 
 
 def test_a_singular_hessian_raises_the_damping_and_an_empty_one_rounds(problem):

@@ -161,8 +161,8 @@ class Capture:
     def _route(self, group: InputGroup, x: Tensor, chosen: Tensor, gains: Tensor) -> None:
         batch = self.batches[self.queue[0]]
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
-        original = self.references.pop(group.first, None)
-        self.arrivals.add(batch, x=x, chosen=chosen, gains=gains, original=original, weights=weights)
+        self.references.pop(group.first, None)
+        self.arrivals.add(batch, x=x, chosen=chosen, gains=gains, weights=weights)
 
     def _accumulate(self, group: InputGroup, linear: Any, x: Tensor) -> None:
         number, writer = self.queue[0], writes_stream(self.tree, group)
@@ -175,7 +175,9 @@ class Capture:
         reference = self.references.pop(group.first)
         if writer:  # what the Linear would have to put out to bring the stream back to the original's
             reference = (reference - self.stream).div_(self.tree.writers[group.first])
-        shares = relevance(self.stream) if writer and isinstance(self.stream, Tensor) else None
+        shares = (
+            relevance(self.stream, bool(self.model.experts)) if writer and isinstance(self.stream, Tensor) else None
+        )
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
         middle = middle_token(batch.lengths)  # batches of one row take turns
         for start, stop in pairwise([*range(0, middle, PIECE), *range(middle, len(x), PIECE), len(x)]):

@@ -12,12 +12,11 @@ from quantkit.loopers.routes import Arrivals, Routes, worth
 from quantkit.model.activations import PIECE
 from quantkit.model.tree import InputGroup
 from quantkit.processors import Solution
-from quantkit.processors.drift import Drift
 from quantkit.processors.statistics import Hessian
 
 
 class ExpertSolver:
-    """The original model's inputs are sent along the quantized model's routes, so that both meet the same expert."""
+    """Experts get no drift correction, which measures worse on a real model than leaving it to the other Linears."""
 
     def __init__(self, layer: Layer, first: InputGroup, second: InputGroup, arrivals: Arrivals) -> None:
         self.layer, self.model, self.first, self.second, self.arrivals = (
@@ -49,28 +48,21 @@ class ExpertSolver:
             hessian.add(part.to(self.model.device))
         return hessian.finish()
 
-    def _read(self, table: str, routes: Routes) -> Tensor:
-        return self.block.inputs(self.arrivals.rows(table, routes.tokens), routes.gains)
+    def _read(self, routes: Routes) -> Tensor:
+        return self.block.inputs(self.arrivals.rows("x", routes.tokens), routes.gains)
 
     def _first_inputs(self, experts: range) -> Inputs:
-        hessian, drift = Hessian(self.first.columns, self.model.device, len(experts)), None
-        if "original" in self.arrivals.tables:
-            drift = Drift(self.layer.weights(self.first)[: len(experts)], of_outputs=True)
+        hessian = Hessian(self.first.columns, self.model.device, len(experts))
         for place, expert in enumerate(experts):
             for routes in self.routes[expert]:
-                x = self._read("x", routes)
-                hessian.add(weighted := x * routes.emphasis, place)
-                if drift:
-                    miss = self._read("original", routes).sub_(x).mul_(routes.emphasis)
-                    drift.add(routes.half, weighted, linear(miss, self.block.first.weight[expert]), place)
-        return Inputs(hessian.finish(), drift, None, self.worth[experts.start : experts.stop])
+                hessian.add(self._read(routes) * routes.emphasis, place)
+        return Inputs(hessian.finish(), None, None, self.worth[experts.start : experts.stop])
 
     def _second_inputs(self, experts: range, first: Solution, outputs: Tensor | None) -> Inputs:
-        """With no drift: correcting it here lowers the error on the calibration text and raises it on others."""
         hessian, biases = Hessian(self.second.columns, self.model.device, len(experts)), self.block.first.bias
         for place, expert in enumerate(experts):
             weight, bias = first.weight(place).to(self.model.dtype), None if biases is None else biases[expert]
             for routes in self.routes[expert]:
-                inner = self.block.layout.activate(linear(self._read("x", routes), weight, bias))
+                inner = self.block.layout.activate(linear(self._read(routes), weight, bias))
                 hessian.add(inner * routes.emphasis, place)
         return Inputs(hessian.finish(), None, outputs, self.worth[experts.start : experts.stop])

@@ -55,7 +55,7 @@ def check_space(output: Path, plan: Plan) -> None:
         measured, kept = sensitivity.disk_needs(plan) if plan.measures_sensitivity else (0, 0)
         # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
         needed += measured + max(hidden * (3 if hidden > host_memory() // 2 else 2), kept * state - host_memory() // 2)
-        needed += max(2 * state * bool(plan.model.experts) + hidden - host_memory() // 2, 0)  # the experts' tokens
+        needed += max(state * bool(plan.model.experts) + hidden - host_memory() // 2, 0)  # the experts' tokens
     folder = work_folder(output)
     needed -= sum((folder / path).stat().st_size for path in files_in(folder))
     if (free := shutil.disk_usage(_existing_parent(output)).free) < needed:

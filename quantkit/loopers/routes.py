@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantkit.model.activations import PIECE, Activations, Batch, middle_token
+from quantkit.model.activations import PIECE, Activations, Batch
 
 # An expert with fewer tokens than this for each column borrows the rest from all tokens, with this emphasis. Unlike a
 # pooled Hessian, borrowed tokens also reach its second projection, whose channels no other expert shares.
@@ -16,7 +16,6 @@ LEAST_TOKENS, BORROWED = 2, 0.25
 class Routes:
     """Some tokens of one expert, with a column for each of their properties."""
 
-    half: int  # of all tokens, that they are from
     tokens: Tensor
     gains: Tensor  # routing weights
     emphasis: Tensor  # what the statistics multiply them by
@@ -36,8 +35,7 @@ class Arrivals:
         self.tables: dict[str, Tensor] = {}
 
     def add(self, batch: Batch, **rows: Tensor | None) -> None:
-        """`x`, `chosen` and `gains` are the block's arguments. `original` is what x is in the unquantized model,
-        and `weights` a token's importance."""
+        """`x`, `chosen` and `gains` are the block's arguments, and `weights` is each token's importance."""
         for name, tensor in rows.items():
             if tensor is not None and len(self._batches) == 1:
                 self.tables[name] = tensor
@@ -74,12 +72,11 @@ class Arrivals:
         if "weights" in self.tables:
             columns[:, 1:] *= self.rows("weights", tokens)
 
-        middle = middle_token(torch.cat([batch.lengths for batch in self._batches]))
-        halves, order = (2 * torch.cat([chosen, borrowers]) + (tokens >= middle)).sort(stable=True)
-        sizes = torch.bincount(halves, minlength=2 * experts).tolist()
+        owners, order = torch.cat([chosen, borrowers]).sort(stable=True)
+        sizes = torch.bincount(owners, minlength=experts).tolist()
         tables = tokens[order], *columns[order].to(self.tables["x"].dtype).split(1, 1)
-        routes: list[list[Routes]] = [[] for _ in range(experts)]
-        for number, parts in enumerate(zip(*(table.split(sizes) for table in tables), strict=True)):
-            for start in range(0, sizes[number], PIECE):
-                routes[number // 2].append(Routes(number % 2, *(part[start : start + PIECE] for part in parts)))
+        routes = [
+            [Routes(*piece) for piece in zip(*(part.split(PIECE) for part in parts), strict=True)]
+            for parts in zip(*(table.split(sizes) for table in tables), strict=True)
+        ]
         return routes, counts.tolist()

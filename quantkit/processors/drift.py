@@ -12,7 +12,7 @@ from quantkit.processors.feedback import cholesky
 from quantkit.processors.statistics import diagonal, median
 
 RIDGE = 0.2  # shares of the Hessian's diagonal, and of its median, that are added to it
-LARGE_STREAM = 15.0  # times the median
+LARGE_STREAM = {False: 15.0, True: 3.0}  # times the median, by whether the model has experts; each as it measures best
 
 
 def most_strength(effort: str | None, bits: int) -> float:
@@ -23,14 +23,14 @@ def most_strength(effort: str | None, bits: int) -> float:
     return 1.0 if effort == "best" and bits < 4 else 0.75
 
 
-def relevance(stream: Tensor) -> Tensor:
+def relevance(stream: Tensor, experts: bool) -> Tensor:
     """How much of each token's gap in the residual stream is worth closing, as a column.
 
     Norms read the stream, so a gap matters in proportion to it. An attention sink's can be a thousand times as large
     as other tokens', and would otherwise have the whole correction to itself.
     """
     sizes = torch.linalg.vector_norm(stream, dim=1, keepdim=True).float()
-    return (LARGE_STREAM * sizes.median() / sizes).nan_to_num_(1.0).clamp_(max=1).to(stream.dtype)
+    return (LARGE_STREAM[experts] * sizes.median() / sizes).nan_to_num_(1.0).clamp_(max=1).to(stream.dtype)
 
 
 class Drift:
