@@ -1,4 +1,4 @@
-"""One timed job in a process of its own: symmetric int, each tool otherwise at its defaults.
+"""One timed job in a process of its own: one scheme, each tool otherwise at its defaults.
 
 Prints a JSON line. The clock runs from the model's path to the finished folder.
 """
@@ -17,6 +17,7 @@ from typing import Any
 Job = Callable[[Path, Path, list[list[int]]], None]
 OURS: dict[str, dict[str, Any]] = {
     "rtn": {"method": "rtn"},
+    "fp8": {"method": "fp8"},
     "awq": {"method": "awq"},
     "fast": {"effort": "fast"},
     "balanced": {"effort": "balanced"},
@@ -24,16 +25,31 @@ OURS: dict[str, dict[str, Any]] = {
     "best": {"effort": "best"},
     "best-rotate": {"effort": "best", "rotate": True},
 }
+GROUPED = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8")
+PRESETS = {"fp8": "FP8_DYNAMIC", "fp8-tensor": "FP8", "fp8-block": "FP8_BLOCK"}  # llm-compressor's; others are alike
 
 
 def quantkit_job(options: argparse.Namespace) -> Job:
     from quantkit import quantize
 
     def run(model: Path, output: Path, ids: list[list[int]]) -> None:
-        grid = {"bits": options.bits, "group_size": options.group_size}
+        grid = {"scheme": options.scheme, "group_size": options.group_size if options.scheme in GROUPED else None}
+        if options.scheme == "fp8-tensor":  # as in llm-compressor's preset
+            grid["activations"] = "static"
         quantize(model, output, dataset=options.rows, samples=len(ids), **grid, **OURS[options.job])
 
     return run
+
+
+def preset(options: argparse.Namespace) -> Any:
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    scheme = preset_name_to_scheme(PRESETS.get(options.scheme, options.scheme), ["Linear"])
+    if options.scheme in GROUPED:
+        scheme.weights.group_size = options.group_size
+    if options.job.endswith("mse"):
+        scheme.weights.observer = "mse"
+    return scheme
 
 
 def llmcompressor_job(options: argparse.Namespace) -> Job:
@@ -43,26 +59,38 @@ def llmcompressor_job(options: argparse.Namespace) -> Job:
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     def run(model: Path, output: Path, ids: list[list[int]]) -> None:
-        weights = {"num_bits": options.bits, "type": "int", "symmetric": True, "strategy": "group"}
-        group = {"targets": ["Linear"], "weights": weights | {"group_size": options.group_size}}
-        scheme = {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
-        awq = options.job.endswith("awq")
+        kind, scheme = options.job.removeprefix("llm-compressor-"), preset(options)
+        rounding = QuantizationModifier if kind in ("rtn", "awq") else GPTQModifier
+        before = {"awq": [AWQModifier()], "smoothquant": [SmoothQuantModifier(smoothing_strength=0.8)]}.get(kind, [])
+        data = {
+            "dataset": Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}),
+            "num_calibration_samples": len(ids),
+            "max_seq_length": max(map(len, ids)),
+        }
         with load_quantizable_moe() if "experts" in (model / "config.json").read_text() else nullcontext():
             loaded = AutoModelForCausalLM.from_pretrained(model, dtype=options.peer_dtype)
         tokenizer = AutoTokenizer.from_pretrained(model)
         oneshot(
             model=loaded,
             processor=tokenizer,
-            dataset=Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}),
-            recipe=[AWQModifier(), QuantizationModifier(**scheme)] if awq else GPTQModifier(**scheme),
-            num_calibration_samples=len(ids),
-            max_seq_length=max(map(len, ids)),
+            recipe=[*before, rounding(config_groups={"group_0": scheme}, ignore=["lm_head"])],
+            **(data if kind != "rtn" or options.scheme in ("nvfp4", "fp8-tensor") else {}),
         )
         loaded.save_pretrained(output, save_compressed=True)
         tokenizer.save_pretrained(output)
+
+    return run
+
+
+def model_free_job(options: argparse.Namespace) -> Job:
+    from llmcompressor import model_free_ptq
+
+    def run(model: Path, output: Path, ids: list[list[int]]) -> None:
+        model_free_ptq(model, output, preset(options), ignore=["lm_head", "model.embed_tokens"], max_workers=8)
 
     return run
 
@@ -71,7 +99,7 @@ def gptqmodel_job(options: argparse.Namespace) -> Job:
     from gptqmodel import GPTQModel, QuantizeConfig
 
     def run(model: Path, output: Path, ids: list[list[int]]) -> None:
-        loaded = GPTQModel.load(str(model), QuantizeConfig(bits=options.bits, group_size=options.group_size))
+        loaded = GPTQModel.load(str(model), QuantizeConfig(bits=int(options.scheme[1]), group_size=options.group_size))
         loaded.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids])
         loaded.save(str(output))
 
@@ -87,22 +115,20 @@ def autoround_job(options: argparse.Namespace) -> Job:
         loaded = AutoModelForCausalLM.from_pretrained(model, dtype=options.peer_dtype)
         tokenizer = AutoTokenizer.from_pretrained(model)
         tool = AutoRound(
-            loaded, tokenizer, bits=options.bits, group_size=options.group_size, sym=True,
+            loaded, tokenizer, bits=int(options.scheme[1]), group_size=options.group_size, sym=True,
             dataset=[torch.tensor([row]) for row in ids], nsamples=len(ids), seqlen=len(ids[0]),
             enable_torch_compile=False,
         )  # fmt: skip
-        tuned, _ = tool.quantize()
-        if options.dense:
-            tuned.save_pretrained(options.dense)
-            tokenizer.save_pretrained(options.dense)
+        tool.quantize()
         tool.save_quantized(str(output), format="auto_round")
 
     return run
 
 
 PEERS = {
-    "llm-compressor-gptq": llmcompressor_job,
-    "llm-compressor-awq": llmcompressor_job,
+    **{f"llm-compressor-{recipe}": llmcompressor_job for recipe in ("rtn", "gptq", "gptq-mse", "smoothquant", "awq")},
+    "llm-compressor-model-free": model_free_job,
+    "copy": lambda _: lambda model, output, ids: shutil.copytree(model, output),
     "gptqmodel": gptqmodel_job,
     "auto-round": autoround_job,
 }
@@ -113,10 +139,9 @@ def main() -> None:
     parser.add_argument("job", choices=[*OURS, *PEERS])
     for name in ("model", "output", "rows"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--scheme", default="w4a16")
     parser.add_argument("--group-size", type=int, default=128)
     parser.add_argument("--peer-dtype", default="auto")
-    parser.add_argument("--dense", type=Path, help="where AutoRound also saves plain weights, which eval can read")
     parser.add_argument("--warm-up", type=Path, help="a small model to run first, so that kernels are compiled")
     parser.add_argument("--shallow", type=Path, help="a model with fewer layers, to time as well")
     parser.add_argument("--cap", type=float, help="GiB of GPU memory that torch may take")

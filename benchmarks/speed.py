@@ -1,4 +1,4 @@
-"""Speed and memory on a GPU: a random model of a real one's shapes, 128 x 2048 tokens, int4 in groups of 128."""
+"""Speed and memory on a GPU: a random model of a real one's shapes, 128 x 2048 tokens, integers in groups of 128."""
 
 import argparse
 import json
@@ -49,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_common_arguments(parser)
     parser.add_argument("--shapes", choices=SHAPES, default="llama")
+    parser.add_argument("--scheme", default="w4a16")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--extrapolate", nargs="*", default=[], help="jobs to time on 1 and --short layers instead")
     parser.add_argument("--short", type=int, default=3)
@@ -60,14 +61,14 @@ def main() -> None:
 
     for job in options.jobs:
         short = job in options.extrapolate
-        more = ["--warm-up", model(1, **FEW_EXPERTS.get(options.shapes, {}))]
+        more = ["--scheme", options.scheme, "--warm-up", model(1, **FEW_EXPERTS.get(options.shapes, {}))]
         more += [*(["--shallow", model(1)] if short else []), *["--cap", options.cap] * bool(options.cap)]
         result = launch(options, job, model(options.short if short else options.layers), output, rows, *more)
         shutil.rmtree(output)
         if short:
             result["layer_seconds"] = (result["seconds"] - result["shallow_seconds"]) / (options.short - 1)
             result["seconds"] += result["layer_seconds"] * (options.layers - options.short)
-        facts = {"shapes": options.shapes, "layers": options.layers, "cap": options.cap}
+        facts = {"scheme": options.scheme, "shapes": options.shapes, "layers": options.layers, "cap": options.cap}
         record(options.work, result | facts | {"device": torch.cuda.get_device_name()})
 
 

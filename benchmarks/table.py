@@ -17,23 +17,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     results = [json.loads(line) for line in (parser.parse_args().work / "results.jsonl").read_text().splitlines()]
-    scored = {(r["model"], r["bits"], r["job"]): r for r in results if "kl" in r}
-    timed = {r["job"]: r for r in results if (r.get("shapes"), r.get("layers"), r.get("cap")) == ("llama", 32, None)}
+    scored = {(r["model"], r["scheme"], r["job"]): r for r in results if "kl" in r}
+    timed = {
+        (r["scheme"], r["job"]): r
+        for r in results
+        if (r.get("shapes"), r.get("layers"), r.get("cap")) == ("llama", 32, None)
+    }
 
     for place, model in enumerate(dict.fromkeys(name for name, _, _ in scored)):
-        mine = {(bits, job): result for (name, bits, job), result in scored.items() if name == model}
-        widths = sorted({bits for bits, _ in mine}, reverse=True)
-        columns = [(bits, text) for bits in widths for text in next(iter(mine.values()))["kl"]]
-        header = [model, *(f"KL, {bits} bits, {text}" for bits, text in columns), f"MB at {widths[0]} bits"]
+        mine = {(scheme, job): result for (name, scheme, job), result in scored.items() if name == model}
+        schemes = list(dict.fromkeys(scheme for scheme, _ in mine))
+        columns = [(scheme, text) for scheme in schemes for text in next(iter(mine.values()))["kl"]]
+        header = [model, *(f"KL, {scheme}, {text}" for scheme, text in columns), f"MB, {schemes[0]}"]
         rows = []
-        for job in (job for job in (*OURS, *PEERS) if (widths[0], job) in mine):
+        for job in (job for job in (*OURS, *PEERS) if any((scheme, job) in mine for scheme in schemes)):
             row = [
                 job,
-                *(f"{mine[bits, job]['kl'][text]:.3f}" if (bits, job) in mine else "" for bits, text in columns),
+                *(f"{mine[each, job]['kl'][text]:.3g}" if (each, job) in mine else "" for each, text in columns),
             ]
-            row.append(f"{mine[widths[0], job]['bytes'] / 1e6:.1f}")
+            row.append(f"{first['bytes'] / 1e6:.1f}" if (first := mine.get((schemes[0], job))) else "")
             if place == 0:
-                speed = timed.get(job)
+                speed = timed.get((schemes[0], job))
                 row.append(f"{'~' * ('shallow_seconds' in speed)}{speed['seconds']:.0f} s" if speed else "")
             rows.append(row)
         show(header + ["Time, 8B shapes"] * (place == 0), rows)

@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any
 from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
+    from quantkit.conversion import convert
     from quantkit.evaluation import evaluate
     from quantkit.inspection import inspect
     from quantkit.quantization import quantize
 
-__version__ = "0.3.0"
-__all__ = ["QuantkitError", "evaluate", "inspect", "quantize"]
+__version__ = "0.4.0"
+__all__ = ["QuantkitError", "convert", "evaluate", "inspect", "quantize"]
 
 # Huge pages spare torch a page fault for every 4 kB of each large temporary: a quarter of the time on a CPU.
 # torch reads this when it makes its first tensor.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
-_HOMES = {"quantize": "quantization", "evaluate": "evaluation", "inspect": "inspection"}
+_HOMES = {"quantize": "quantization", "evaluate": "evaluation", "inspect": "inspection", "convert": "conversion"}
 
 
 def __getattr__(name: str) -> Any:

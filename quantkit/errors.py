@@ -21,8 +21,12 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 
 
 def grid_in_words(settings: dict[str, Any]) -> str:
+    inputs = "" if settings["activations"] == "none" else f" with {settings['activations']} activations"
+    if not settings["scheme"].startswith("w"):
+        return settings["scheme"] + (inputs or ", weights only")
     group = "per channel" if settings["group_size"] == -1 else f"groups of {settings['group_size']}"
-    return f"{settings['bits']} bits, {group}, {'symmetric' if settings['symmetric'] else 'asymmetric'}"
+    words = f"{settings['bits']} bits, {group}, {'symmetric' if settings['symmetric'] else 'asymmetric'}"
+    return f"{settings['scheme']} ({words}){inputs}" if inputs else words
 
 
 def gist(error: BaseException) -> str:

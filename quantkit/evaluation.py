@@ -11,7 +11,7 @@ from torch import Tensor
 from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import draw
 from quantkit.errors import QuantkitError
-from quantkit.formats.compressed_tensors import dense_view
+from quantkit.formats.contents import read_contents
 from quantkit.hardware import device_memory, pick_device, working_on
 from quantkit.model.activations import Activations, advance, bytes_per_token, logit_slices, make_batches
 from quantkit.model.checkpoint import open_checkpoint
@@ -20,6 +20,7 @@ from quantkit.model.shards import require_finite
 from quantkit.model.stream import StreamedModel
 from quantkit.progress import Progress
 from quantkit.recipe import DataOptions, validate
+from quantkit.simulation import simulate
 
 ROWS, LENGTH = 32, 512
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
@@ -42,7 +43,8 @@ def evaluate(
     progress = progress or Progress()
     options, target = validate(DataOptions, data), pick_device(device, max_memory)
     options = options.model_copy(update={"samples": options.samples or ROWS})
-    checkpoints = [dense_view(open_checkpoint(path)) for path in (model, reference) if path is not None]
+    contents = [read_contents(open_checkpoint(path)) for path in (model, reference) if path is not None]
+    checkpoints = [each.dense(torch.float32) for each in contents]
     with working_on(target), tempfile.TemporaryDirectory() as scratch:
         models = [StreamedModel(checkpoint, target, torch.float32, trust_remote_code) for checkpoint in checkpoints]
         if (sizes := [each.vocabulary for each in models])[0] != sizes[-1]:
@@ -52,9 +54,10 @@ def evaluate(
         positions = min((each.positions for each in models if each.positions), default=None)
         encoder = Encoder(checkpoints[0].folder, sizes[0], trust_remote_code)
         sample = draw(options, encoder, positions, ROWS * LENGTH, LENGTH, seed=None)
-        for each in models:
+        for each, declared in zip(models, contents, strict=True):
             with rehearsal(each, head=True):
                 pass
+            simulate(each, declared)
 
         room = (device_memory(target, max_memory) - 4 * max(each.layer_bytes for each in models)) // 2
         per_token = bytes_per_token(models[0], max(map(len, sample.rows)))

@@ -1,120 +1,162 @@
-"""Which numbers a quantized weight can hold."""
+"""Which numbers a quantized weight, input or cache can hold."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from math import gcd
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from quantkit.kernels.levels import E2M1, E4M3, Levels, widened
+
 # The smallest share of a group's range that the scale search keeps: coarser grids gain from more clipping.
 _MOST_CLIPPED = {2: 0.25, 3: 0.45, 4: 0.6, 5: 0.7, 6: 0.8, 7: 0.85, 8: 0.9}
+_UNIT_HEADROOM = 4.0  # for scales that the search widens, and for channel factors that are folded into them
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """`W = (codes - zeros) * scales`, with one scale for each run of K / G adjacent columns."""
+    """`W = (codes - zeros) * scales * units`, with one scale for each run of K / G adjacent columns.
 
-    codes: Tensor  # int8 [..., N, K]
-    scales: Tensor  # [..., N, G], in the type that is stored
+    A scale that several rows share is repeated in each.
+    """
+
+    codes: Tensor  # [..., N, K]
+    scales: Tensor  # [..., N, G]
     zeros: Tensor | None = None  # int8 [..., N, G]
+    units: Tensor | None = None  # [..., N, 1]: NVFP4's scale for the whole matrix
 
     def dequantize(self) -> Tensor:
-        codes = self.codes.unflatten(-1, (self.scales.shape[-1], -1))
+        values = widened(self.codes).unflatten(-1, (self.scales.shape[-1], -1))
         if self.zeros is not None:
-            codes = codes - self.zeros.float()[..., None]
-        return (codes * self.scales.float()[..., None]).flatten(-2)
+            values -= self.zeros[..., None]
+        scales = self.scales if self.units is None else self.scales * self.units
+        return values.mul_(scales.float()[..., None]).flatten(-2)
+
+    @staticmethod
+    def combine(change: Callable[..., Tensor], *parts: "Quantized") -> "Quantized":
+        """`change`, applied to the parts' codes, then to their scales, and so on."""
+        fields: Any = zip(*(vars(part).values() for part in parts), strict=True)
+        changed: list[Any] = [None if tensors[0] is None else change(*tensors) for tensors in fields]
+        return Quantized(*changed)
 
     def __getitem__(self, index: Any) -> "Quantized":
         """Some matrices of a stack, or some rows."""
-        return Quantized(self.codes[index], self.scales[index], None if self.zeros is None else self.zeros[index])
+        return self.combine(lambda tensor: tensor[index], self)
 
     def __setitem__(self, index: Any, part: "Quantized") -> None:
-        self.codes[index], self.scales[index] = part.codes, part.scales
-        if self.zeros is not None and part.zeros is not None:
-            self.zeros[index] = part.zeros
+        self.combine(lambda whole, new: whole.__setitem__(index, new.to(whole.dtype)), self, part)
 
     @staticmethod
     def join_rows(parts: list["Quantized"]) -> "Quantized":
-        zeros = [part.zeros for part in parts if part.zeros is not None]
-        codes, scales = torch.cat([part.codes for part in parts], -2), torch.cat([part.scales for part in parts], -2)
-        return Quantized(codes, scales, torch.cat(zeros, -2) if zeros else None)
-
-    def with_scales(self, scales: Tensor) -> "Quantized":
-        return replace(self, scales=scales)
+        return Quantized.combine(lambda *tensors: torch.cat(tensors, -2), *parts)
 
 
 @dataclass(frozen=True)
-class IntGrid:
-    """Integers from `low` to `high`, times a scale of type `dtype`."""
+class Grid:
+    """Integers or small floats, times a scale for each tile of a matrix. The rows of an input are its tokens."""
 
     bits: int
-    group_size: int | None  # None: one group for each output channel
+    group_size: int | None  # the columns that share a scale; None for all
     symmetric: bool = True
-    signed_scales: bool = True
-    dtype: torch.dtype = torch.bfloat16
-
-    def settings(self) -> dict[str, Any]:
-        """As a recipe would say it."""
-        return {"bits": self.bits, "group_size": self.group_size or -1, "symmetric": self.symmetric}
+    signed_scales: bool = False
+    dtype: torch.dtype = torch.bfloat16  # holds the scales
+    floating: bool = False
+    block_rows: int | None = 1  # the rows that share a scale; None for all
+    # A scale is any value of `dtype`, one that float16 holds as well, a power of two, or E4M3 times a unit.
+    scale_format: Literal["float", "half", "ue8m0", "e4m3"] = "float"
+    shuffled: bool = False  # a group's columns are not adjacent. Only other tools make these
+    inputs: "Grid | None" = None  # what an engine rounds the Linear's inputs to
+    static: bool = False  # of inputs: their scale, or their unit, is calibrated and stored
 
     @property
-    def low(self) -> int:
-        return -(1 << (self.bits - 1))
+    def levels(self) -> Levels:
+        if self.floating:
+            return E4M3 if self.bits == 8 else E2M1
+        return Levels(-(2.0 ** (self.bits - 1)), 2.0 ** (self.bits - 1) - 1)
 
     @property
-    def high(self) -> int:
-        return (1 << (self.bits - 1)) - 1
+    def is_fp8(self) -> bool:
+        return self.floating and self.bits == 8
+
+    @property
+    def has_static_inputs(self) -> bool:
+        return self.inputs is not None and self.inputs.static
 
     def groups(self, columns: int) -> int:
-        return columns // (self.group_size or columns)
+        """G of a `Quantized`. Where the last group is ragged, all are cut into equal runs that repeat their scale."""
+        return columns // gcd(columns, self.group_size or columns)
+
+    def tiles(self, rows: int, columns: int) -> tuple[int, int]:
+        """The shape of the scales without their repeats."""
+        return -(-rows // (self.block_rows or rows)), -(-columns // (self.group_size or columns))
+
+    def runs(self, columns: int) -> int:
+        """How many of those runs make a whole group."""
+        return (self.group_size or columns) * self.groups(columns) // columns
+
+    def spread(self, tiles: Tensor, rows: int, columns: int) -> Tensor:
+        """From a number for each tile to `[..., N, G]`."""
+        wide = tiles.repeat_interleave(self.runs(columns), -1)[..., : self.groups(columns)]
+        return wide.repeat_interleave(self.block_rows or rows, -2)[..., :rows, :]
+
+    def gathered(self, spread: Tensor, columns: int) -> Tensor:
+        """The inverse of `spread`."""
+        return spread[..., :: self.block_rows or spread.shape[-2], :: self.runs(columns)]
 
     def search_ratios(self) -> list[float]:
-        """Twenty shares of a group's range to try. 1, which clips nothing, comes first and wins ties."""
+        """The shares of a group's range to try. 1, which clips nothing, comes first and wins ties."""
+        if self.scale_format == "e4m3":  # a wider range moves the peak to a level whose neighbours are closer
+            return [1.06**i for i in sorted(range(-5, 11), key=abs)]
+        if self.floating:  # a float's steps follow its size whatever the scale, so only clipping can gain
+            return [1.0, 0.5] if self.scale_format == "ue8m0" and self.block_rows == 1 else [1.0]
         step = (1 - _MOST_CLIPPED[self.bits]) / 15
         return [1 + step * i for i in sorted(range(-15, 5), key=abs)]
 
-    def candidates(self, weight: Tensor, ratios: list[float] | Tensor) -> tuple[Tensor, Tensor | None]:
-        """Scales and zero points `[len(ratios), ..., N, G]` that cover those shares of each group's range.
+    def snap(self, scales: Tensor) -> Tensor:
+        """Float32 scales as they can be stored: finite, never 0, and if they are powers of two, rounded up."""
+        limits = torch.finfo(torch.float16 if self.scale_format == "half" else self.dtype)
+        sizes = scales.abs().clamp_(max(limits.tiny * limits.eps, 2.0**-100), limits.max / 2)
+        if self.scale_format == "e4m3":
+            sizes = E4M3.nearest_(sizes.clamp_(min=2.0**-9))
+        sizes = power_above(sizes) if self.scale_format == "ue8m0" else sizes.to(self.dtype)
+        return (sizes.half() if self.scale_format == "half" else sizes).float().copysign_(scales)
 
-        Scales are float32 but already rounded to the stored type, and never 0.
-        """
-        least, most = weight.unflatten(-1, (self.groups(weight.shape[-1]), -1)).aminmax(dim=-1)
-        least, most = least.clamp(max=0), most.clamp(min=0)
+    def candidates(self, weight: Tensor, ratios: list[float] | Tensor) -> tuple[Tensor, Tensor | None]:
+        """Float32 scales and zero points `[len(ratios), ..., N, G]` that cover those shares of each group's range."""
+        low, high = self.levels[:2]
+        grouped = weight.unflatten(-1, (self.groups(weight.shape[-1]), -1))
+        least, most = grouped.amin(-1).float().clamp_(max=0), grouped.amax(-1).float().clamp_(min=0)
         if not self.symmetric:
-            full = (most - least) / (self.high - self.low)
+            full = (most - least) / (high - low)
         elif self.signed_scales:
             # The value of largest size lands on the lowest code, which has no positive counterpart.
-            full = torch.where(most > -least, most, least) / self.low
+            full = torch.where(most > -least, most, least) / low
         else:
-            full = torch.maximum(most / self.high, least / self.low)
+            full = torch.maximum(most / high, least / low)
         ratio = torch.as_tensor(ratios, device=weight.device).view(-1, *[1] * weight.ndim)
-        limits = torch.finfo(self.dtype)
-        smallest = max(limits.tiny * limits.eps, 2.0**-100)
-        scales = (ratio * full.abs()).clamp_(smallest, limits.max).to(self.dtype).float()
+        scales = self.snap(ratio * (full + 0.0))  # the sum turns -0 into 0
         if self.symmetric:
-            return scales.mul_(torch.where(full < 0, -1.0, 1.0)), None
+            return scales, None
         centre = ratio * (least + most) / 2
-        return scales, (-0.5 - centre / scales).round_().clamp_(self.low, self.high)
+        return scales, (-0.5 - centre / scales).round_().clamp_(low, high)
 
-    def round(self, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        """The nearest codes, as int8."""
-        zeros = None if zeros is None else zeros[..., None]
-        levels = self.levels(weight.unflatten(-1, (scales.shape[-1], -1)), scales[..., None], zeros)
-        return (levels if zeros is None else levels.add_(zeros)).to(torch.int8).flatten(-2)
+    def in_units(self, weight: Tensor, solve: Callable[[Tensor], Quantized]) -> Quantized:
+        """`solve(weight)`, for `[B, N, K]`. For E4M3 scales, each matrix is first brought into their range.
 
-    def levels(self, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        """The nearest `code - zero`, in float32. The arguments are broadcast."""
-        levels = (weight / scales).round_()
-        if zeros is None:
-            return levels.clamp_(self.low, self.high)
-        return levels.clamp_(self.low - zeros, self.high - zeros)
+        The unit is a power of two, so formats that multiply by it and formats that divide agree to the last bit.
+        """
+        if self.scale_format != "e4m3":
+            return solve(weight)
+        peaks = torch.maximum(weight.amax((1, 2), keepdim=True), -weight.amin((1, 2), keepdim=True)).float()
+        units = power_above((peaks * (_UNIT_HEADROOM / E4M3.high / self.levels.high)).clamp_(min=2.0**-60))
+        return replace(solve(weight / units), units=units.repeat(1, weight.shape[1], 1))
 
     def store(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Quantized:
         return Quantized(codes, scales.to(self.dtype), None if zeros is None else zeros.to(torch.int8))
 
 
-def count_schemes(grids: Iterable[IntGrid]) -> list[dict[str, Any]]:
-    """Each distinct grid's settings and how many Linears have it, the commonest first."""
-    return [grid.settings() | {"linears": count} for grid, count in Counter(grids).most_common()]
+def power_above(sizes: Tensor) -> Tensor:
+    """Positive float32 numbers, rounded up to powers of two."""
+    return ((sizes.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)

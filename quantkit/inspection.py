@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,16 @@ import torch
 
 from quantkit import engines, rules
 from quantkit.errors import ENGINES, QuantkitError, UnsupportedModel
-from quantkit.formats import compressed_tensors
-from quantkit.grids import count_schemes
+from quantkit.formats.compressed_tensors import CompressedTensors
+from quantkit.formats.contents import read_contents
+from quantkit.formats.declaration import Declaration
 from quantkit.hardware import working_on
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.probe import probe
 from quantkit.model.tree import LayerTree
-from quantkit.plan import stream
+from quantkit.plan import quantized_shapes, stream
 from quantkit.recipe import build_recipe
+from quantkit.schemes import count_schemes
 
 
 def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, Any]:
@@ -25,7 +28,8 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
     No layer's weights are read.
     """
     checkpoint = open_checkpoint(model)
-    dense = compressed_tensors.dense_view(checkpoint)
+    contents = read_contents(checkpoint)
+    dense, format, grids = contents.dense(), contents.format or CompressedTensors(), contents.grids
     size, weights = sum(e.nbytes for e in checkpoint.tensors.values()), sum(e.numel for e in dense.tensors.values())
     result: dict[str, Any] = {
         "model": checkpoint.name,
@@ -39,15 +43,15 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
         "tree": [],
         "engines": {},
     }
-    if grids := compressed_tensors.declared_grids(checkpoint) if checkpoint.config.get("quantization_config") else {}:
+    if grids:
         schemes = count_schemes(grids.values())
-        packed = sum(entry.nbytes for name, entry in checkpoint.tensors.items() if name not in dense.tensors)
-        decoded = sum(entry.numel for name, entry in dense.tensors.items() if name not in checkpoint.tensors)
+        packed = sum(entry.nbytes for coded in contents.linears.values() for entry in coded.entries.values())
         result["quantization"] = {
-            "format": "compressed-tensors",
+            "format": format.name,
             **{key: value for key, value in schemes[0].items() if key != "linears"},
+            "kv_cache": contents.cache and ("fp8" if contents.cache.is_fp8 else f"{contents.cache.bits} bits"),
             "schemes": schemes,
-            "bits_per_weight": 8 * packed / max(decoded, 1),
+            "bits_per_weight": 8 * packed / max(sum(prod(coded.shape) for coded in contents.linears.values()), 1),
             "notes": [],
         }
     with working_on(device := torch.device("cpu")):
@@ -56,13 +60,14 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
         except UnsupportedModel as error:
             return result | {"unsupported": str(error)}
         with suppress(QuantkitError):  # no default group size fits, which `quantize` explains
-            grids = grids or {
-                key: t.grid
-                for key, t in rules.assign(build_recipe(None, {}), streamed, trees, streamed.dtype)[0].items()
-            }
-            result["engines"] = engines.describe(
-                engines.verdicts(streamed, rules.regroup(streamed, trees, grids), grids)
+            if not grids:
+                treatments = rules.assign(build_recipe(None, {}), streamed, trees, streamed.dtype, format)[0]
+                grids = {key: treatment.grid for key, treatment in treatments.items()}
+            trees_left = rules.regroup(streamed, trees, grids)
+            declaration = Declaration(
+                streamed, trees_left, grids, quantized_shapes(streamed, trees_left), bool(contents.cache)
             )
+            result["engines"] = engines.describe(engines.verdicts(declaration, format))
     if result["quantization"]:
         failures = {name: verdict["reason"] for name, verdict in result["engines"].items() if verdict["loads"] is False}
         result["quantization"]["notes"] = [

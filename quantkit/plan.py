@@ -9,32 +9,43 @@ import torch
 from quantkit import engines, rules
 from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import Sample, default_amount, draw
-from quantkit.errors import QuantkitError, UnsupportedModel, some
-from quantkit.formats import compressed_tensors, declaration
-from quantkit.hardware import GIB, calibration_dtype
+from quantkit.errors import UnsupportedModel, some
+from quantkit.formats import coded_bytes, every_format, require_room
+from quantkit.formats.contents import read_contents
+from quantkit.formats.declaration import Declaration
+from quantkit.formats.format import Format
+from quantkit.hardware import calibration_dtype
 from quantkit.model import gpt2
+from quantkit.model.cache import require_plain_caches
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.probe import probe
 from quantkit.model.rotation import rotated
-from quantkit.model.shards import Entry
+from quantkit.model.shards import Entry, in_shards
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 from quantkit.processors import Treatment
 from quantkit.recipe import Recipe
-
-_FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+from quantkit.schemes import ENGINE_GROUPS
 
 
 @dataclass(frozen=True)
 class Plan:
-    model: StreamedModel
-    trees: list[LayerTree]
+    declaration: Declaration
+    format: Format
     recipe: Recipe  # with its defaults settled
     treatments: dict[str, Treatment]  # by name on disk
     sample: Sample | None
     notes: list[str]
     verdicts: dict[str, engines.Verdict]
-    config: dict[str, Any]  # of the result
+    configs: dict[str, Any]  # of the result, by file name
+
+    @property
+    def model(self) -> StreamedModel:
+        return self.declaration.model
+
+    @property
+    def trees(self) -> list[LayerTree]:
+        return self.declaration.trees
 
     @property
     def corrects_drift(self) -> bool:
@@ -45,34 +56,17 @@ class Plan:
         return self.recipe.effort == "best"
 
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, int]]:
-        return quantized_shapes(self.model, self.trees)
-
-    @cached_property
-    def layouts(self) -> list[dict[str, Entry]]:
-        return [compressed_tensors.layout(*shape, self.treatments[key].grid) for key, shape in self.shapes.items()]
-
-    @cached_property
     def carried(self) -> list[list[str]]:
-        """The tensors outside the layers, in shards of about 1 GiB."""
+        """The tensors outside the layers."""
         model = self.model
         sources = model.names.sources.items()
         in_layers = {key for name, keys in sources if name.startswith(f"{model.prefix}.") for key in keys}
-        shards: list[list[str]] = []
-        room = 0
-        for name in sorted(model.checkpoint.tensors.keys() - in_layers):
-            size = model.checkpoint.tensors[name].nbytes
-            if not shards or size > room:
-                shards.append([])
-                room = GIB
-            shards[-1].append(name)
-            room -= size
-        return shards
+        tensors = model.checkpoint.tensors
+        return in_shards({name: tensors[name].nbytes for name in sorted(tensors.keys() - in_layers)})
 
     @cached_property
     def sizes(self) -> dict[str, Any]:
-        tensors = self.model.checkpoint.tensors
-        packed = sum(entry.nbytes for layout in self.layouts for entry in layout.values())
+        tensors, packed = self.model.checkpoint.tensors, coded_bytes(self.format, self.declaration)
         replaced = quantized_entries(self.model, self.trees)
         source, weights = sum(entry.nbytes for entry in tensors.values()), sum(e.numel for e in tensors.values())
         output = source - sum(entry.nbytes for entry in replaced) + packed
@@ -86,7 +80,7 @@ class Plan:
         }
 
 
-def quantized_shapes(model: StreamedModel, trees: list[LayerTree]) -> dict[str, tuple[int, int]]:
+def quantized_shapes(model: StreamedModel, trees: list[LayerTree]) -> dict[str, tuple[int, ...]]:
     """The shape of each Linear to quantize, by its name on disk."""
     return {
         part.key: (len(part.rows), columns)
@@ -109,34 +103,48 @@ def stream(checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool
 
 
 def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Plan:
-    if source.config.get("quantization_config"):
-        raise QuantkitError(f"{source.name} is already quantized. Start from the original model.")
-    model = stream(source, device, trust_remote_code)
+    contents, format = read_contents(engines.unguarded(source)), every_format(recipe.engine)[recipe.format]
+    model = stream(contents.dense(), device, trust_remote_code)
     notes = [gpt2.NOTE] if source.config["model_type"] == "gpt2" else []
+    if contents.linears:
+        notes.append("The source is already quantized, so its errors add to the new ones. An original would do better.")
     trees = probe(model)
     shapes = quantized_shapes(model, trees)
 
-    treatments, group_size = rules.assign(recipe, model, trees, _scale_type(model, trees))
-    if recipe.group_size is None and group_size != compressed_tensors.ENGINE_GROUPS[0]:
+    dtype = model.checkpoint.dtype or quantized_entries(model, trees)[0].dtype  # loaders round scales to it
+    treatments, group_size = rules.assign(recipe, model, trees, dtype, format)
+    grids = {key: treatment.grid for key, treatment in treatments.items()}
+
+    def declare(model: StreamedModel, trees: list[LayerTree]) -> Declaration:
+        trees = rules.regroup(model, trees, treatments)
+        return Declaration(model, trees, grids, quantized_shapes(model, trees), recipe.kv_cache is not None)
+
+    require_room(format, declaration := declare(model, trees))
+    if recipe.kv_cache:
+        require_plain_caches(model)
+    if recipe.group_size is None and group_size not in (None, ENGINE_GROUPS[0]):
         notes.append(f"The group size is {group_size}, because 128 does not divide the model's widths.")
-    methods = {treatment.method for treatment in treatments.values()}
-    effort = recipe.effort or ("balanced" if "gptq" in methods else "fast")
+    solved = {treatment.method for treatment in treatments.values() if not treatment.rounds_to_nearest}
+    effort = (recipe.effort or ("balanced" if "gptq" in solved else "fast")) if solved else "fast"
     settled: dict[str, Any] = {"group_size": group_size, "effort": effort}
+    if not solved and recipe.effort not in (None, "fast"):
+        notes.append(f"{recipe.method} is the same at every effort.")
 
     sample = None
-    if methods != {"rtn"}:
+    if solved or recipe.kv_cache or any(grid.has_static_inputs for grid in set(grids.values())):
         widest = max(shapes[key][1] for key in treatments)
         shared = [group.columns * group.experts // 32 for tree in trees for group in tree.groups]  # experts share them
         encoder = Encoder(source.folder, model.vocabulary, trust_remote_code)
-        sample = draw(recipe, encoder, model.positions, *default_amount(max(widest, *shared)), seed=recipe.seed)
+        amount = default_amount(max(widest, *shared) if solved else 0)
+        sample = draw(recipe, encoder, model.positions, *amount, seed=recipe.seed)
         if recipe.samples and len(sample.rows) < recipe.samples:
             notes.append(f"The data has only {len(sample.rows)} of the {recipe.samples} rows asked for.")
-        if sample.tokens < widest:
+        if solved and sample.tokens < widest:
             notes.append(f"There are fewer tokens ({sample.tokens}) than columns ({widest}). More data would help.")
-        if recipe.damping is None:
+        if solved and recipe.damping is None:
             settled["damping"] = _damping(effort, widest / sample.tokens)
-    elif recipe.dataset or effort != "fast":
-        notes.append("rtn uses no calibration data, so it reads no data set and is the same at every effort.")
+    elif recipe.dataset:
+        notes.append(f"{recipe.method} uses no calibration data here, so it reads no data set.")
 
     # Unasked, rotation must cost no bytes, leave skipped tensors and routers alone, and gain more than re-rounding
     # the head loses.
@@ -152,23 +160,13 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         if added := sum(entry.nbytes for key, entry in view.tensors.items() if key not in model.checkpoint.tensors):
             notes.append(f"Rotation unties the head from the embedding, which adds {added / 1e6:,.1f} MB.")
         model = stream(view, device, trust_remote_code)
-        trees = probe(model)
+        declaration = declare(model, probe(model))
 
-    trees = rules.regroup(model, trees, treatments)
     if copies := source.other_files()[1]:
         notes.append(f"Other copies of the weights are left out: {some(map(str, copies))}.")
-    grids = {key: treatment.grid for key, treatment in treatments.items()}
-    verdicts, config = engines.verdicts(model, trees, grids), model.checkpoint.config
-    declared = compressed_tensors.config(declaration.targets(model, trees, grids), declaration.ignore(model, trees))
-    config = config | engines.safeguards(config, verdicts, recipe.engine) | {"quantization_config": declared}
-    return Plan(model, trees, recipe.model_copy(update=settled), treatments, sample, notes, verdicts, config)
-
-
-def _scale_type(model: StreamedModel, trees: list[LayerTree]) -> torch.dtype:
-    """Loaders round scales to the model's type, so that is the type to choose them in."""
-    config = model.checkpoint.config
-    declared = config.get("dtype") or config.get("torch_dtype") or quantized_entries(model, trees)[0].dtype
-    return _FLOATS.get(str(declared).removeprefix("torch."), torch.float32)
+    verdicts = engines.verdicts(declaration, format)
+    configs = engines.guarded_configs(declaration, format, verdicts, recipe.engine)
+    return Plan(declaration, format, recipe.model_copy(update=settled), treatments, sample, notes, verdicts, configs)
 
 
 def _rotated(

@@ -9,9 +9,10 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from quantkit.errors import QuantkitError, gist
+from quantkit.schemes import PER_CHANNEL, SCHEMES
 
 CONFIGS = Path(__file__).parent / "configs"
-PER_CHANNEL = -1
+_OF_SCHEME = ("activations", "scale_format", "group_size", "symmetric")  # settings that another scheme does not inherit
 SPAN = re.compile(r"(?P<first>-?\d+)(?P<range>\s*-\s*(?P<last>-?\d+)?)?")
 
 
@@ -33,7 +34,15 @@ def _spans_of_layers(spans: list[str]) -> list[str]:
     return spans
 
 
-Method = Literal["gptq", "awq", "rtn"]
+def _plain(name: Any) -> str:
+    return str(name).strip().lower().replace("_", "-")
+
+
+FormatName = Literal["compressed-tensors", "gptq", "gptq-v2", "awq", "fp8", "mxfp4", "modelopt"]
+Method = Literal["gptq", "awq", "rtn", "fp8"]
+Activations = Annotated[Literal["dynamic", "static", "none"], BeforeValidator(_plain)]
+ScaleFormat = Annotated[Literal["float", "ue8m0"], BeforeValidator(_plain)]
+Engine = Annotated[Literal["transformers", "vllm", "sglang"], BeforeValidator(_plain)]
 Effort = Literal["fast", "balanced", "best"]
 Bits = Annotated[int, Field(ge=2, le=8)]
 GroupSize = Annotated[
@@ -65,6 +74,8 @@ class Rule(_Settings):
     match: Texts = ["*"]
     layers: Annotated[Texts, AfterValidator(_spans_of_layers)] = ["0-"]
     method: Method | None = None
+    scheme: str | None = None
+    activations: Activations | None = None
     bits: Bits | None = None
     group_size: GroupSize | None = None
     symmetric: bool | None = None
@@ -72,14 +83,17 @@ class Rule(_Settings):
 
     @property
     def changes(self) -> dict[str, Any]:
-        """A rule that says how to quantize a Linear also undoes an earlier skip."""
+        """A rule that says how to quantize a Linear also undoes an earlier skip. A scheme starts afresh."""
         given = self.model_dump(exclude={"match", "layers"}, exclude_none=True)
-        return {"skip": False} | given if given else {}
+        fresh = dict.fromkeys(_OF_SCHEME) | {"symmetric": True} if self.scheme else {}
+        return {"skip": False} | fresh | _expand_scheme(given) if given else {}
 
     @model_validator(mode="after")
     def _says_one_thing(self) -> "Rule":
         if not self.changes or (self.skip and len(self.changes) > 1):
-            raise ValueError("A rule sets either skip, or some of method, bits, group_size and symmetric")
+            raise ValueError(
+                "A rule sets either skip, or some of method, scheme, activations, bits, group_size and symmetric"
+            )
         return self
 
 
@@ -88,10 +102,12 @@ class Recipe(DataOptions):
 
     method: Method = "gptq"
     effort: Effort | None = None
-    format: Literal["compressed-tensors"] = "compressed-tensors"
-    engine: Annotated[Literal["transformers", "vllm", "sglang"], BeforeValidator(lambda v: str(v).lower())] | None = (
-        None
-    )
+    format: Annotated[FormatName, BeforeValidator(_plain)] = "compressed-tensors"
+    engine: Engine | None = None
+    scheme: str | None = None  # None for integers with 16-bit activations, which `bits` describes
+    activations: Activations | None = None
+    scale_format: ScaleFormat | None = None
+    kv_cache: Annotated[Literal["fp8"], BeforeValidator(_plain)] | None = None
     bits: Bits = 4
     group_size: GroupSize | None = None
     symmetric: bool = True
@@ -102,11 +118,16 @@ class Recipe(DataOptions):
     rules: list[Rule] | None = None
 
     @property
-    def scheme(self) -> str:
-        return f"w{self.bits}a16"
+    def label(self) -> str:
+        return f"{self.scheme}{'a16' * (self.activations == 'none')}" if self.scheme else f"w{self.bits}a16"
 
 
-Options = TypeVar("Options", bound=DataOptions)
+class ConvertOptions(_Settings):
+    format: Annotated[Literal[FormatName, "dense"], BeforeValidator(_plain)]
+    engine: Engine | None = None
+
+
+Options = TypeVar("Options", bound=_Settings)
 
 
 def validate(kind: type[Options], settings: dict[str, Any]) -> Options:
@@ -129,7 +150,14 @@ def validate(kind: type[Options], settings: dict[str, Any]) -> Options:
 def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
     """The recipe from a YAML file or a recipe's name, with `options` taking precedence."""
     given = {key: value for key, value in options.items() if value is not None}
-    return validate(Recipe, _expand_scheme(_read(source) if source else {}) | _expand_scheme(given))
+    saved, given = _expand_scheme(_read(source) if source else {}), _expand_scheme(given)
+    if given.get("scheme", saved.get("scheme")) != saved.get("scheme"):
+        saved = {key: value for key, value in saved.items() if key not in _OF_SCHEME}
+    settings = saved | given
+    if not {"scheme", "bits"} & {key for key, value in settings.items() if value is not None}:
+        usual = {"fp8": "fp8-block", "mxfp4": "mxfp4"}.get(_plain(settings.get("format")))
+        settings = _expand_scheme(settings | {"scheme": usual or ("fp8" if settings.get("method") == "fp8" else None)})
+    return validate(Recipe, settings)
 
 
 class _Loader(yaml.SafeLoader):
@@ -161,10 +189,17 @@ def _read(source: str | Path) -> dict[str, Any]:
 
 
 def _expand_scheme(settings: dict[str, Any]) -> dict[str, Any]:
-    if (scheme := settings.pop("scheme", None)) is None:
-        return settings
-    if not (match := re.fullmatch(r"w([2-8])a16", str(scheme).lower())):
-        raise QuantkitError(f"There is no scheme '{scheme}'. Use w2a16 to w8a16.")
-    if settings.setdefault("bits", int(match[1])) != int(match[1]):
-        raise QuantkitError(f"The scheme {scheme} contradicts bits {settings['bits']}. Give only one of them.")
-    return settings
+    """With what the scheme's name implies, and that name as `SCHEMES` has it."""
+    if (scheme := settings.get("scheme")) is None:
+        return {key: value for key, value in settings.items() if key != "scheme"}
+    name: str | None = _plain(scheme)
+    if match := re.fullmatch(r"w([2-8])a16", str(name)):
+        name, implied = None, dict[str, Any](bits=int(match[1]))
+    elif (name := re.sub("-?a16$", "", str(name))) in SCHEMES:
+        implied = {"bits": SCHEMES[name][0].bits} | ({} if name == _plain(scheme) else {"activations": "none"})
+    else:
+        raise QuantkitError(f"There is no scheme '{scheme}'. Use w2a16 to w8a16, {', '.join(filter(None, SCHEMES))}.")
+    for key, value in implied.items():
+        if settings.get(key) not in (None, value):
+            raise QuantkitError(f"The scheme {scheme} contradicts {key} {settings[key]}. Give only one of them.")
+    return settings | implied | {"scheme": name}

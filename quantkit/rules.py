@@ -5,25 +5,28 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cache
 from math import gcd
 from typing import Any
 
 import torch
 
 from quantkit.errors import QuantkitError, grid_in_words, some
-from quantkit.formats.compressed_tensors import ENGINE_GROUPS
-from quantkit.grids import IntGrid
+from quantkit.formats.format import Format
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree, with_seconds
 from quantkit.processors import Treatment
-from quantkit.recipe import PER_CHANNEL, SPAN, Recipe, Rule
+from quantkit.recipe import SPAN, Recipe, Rule
+from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, choices, chooses_group_size, name_of
+from quantkit.schemes import settings as settings_of
 
 SKIPPED = "skipped by a rule"
+_SETTINGS = {"method", "scheme", "activations", "scale_format", "bits", "group_size", "symmetric", "signed_scales"}
 
 
 def assign(
-    recipe: Recipe, model: StreamedModel, trees: list[LayerTree], dtype: torch.dtype
-) -> tuple[dict[str, Treatment], int]:
+    recipe: Recipe, model: StreamedModel, trees: list[LayerTree], dtype: torch.dtype, format: Format
+) -> tuple[dict[str, Treatment], int | None]:
     """The treatment of each Linear that is not skipped, by its name on disk, and the recipe's own group size."""
     places = {
         part.key: (index, name)
@@ -31,37 +34,63 @@ def assign(
         for name in tree.shapes
         for part in model.parts(index, name)
     }
-    base = recipe.model_dump(include={"method", "bits", "symmetric"}) | {"skip": False}
-    settings: dict[str, dict[str, Any]] = {key: dict(base) for key in places}
+    base = recipe.model_dump(include=_SETTINGS) | {"skip": False, "option": "--group-size"}
+    choices(base, dtype)  # its mistakes are not a rule's
+    settings: dict[str, dict[str, Any]] = {
+        key: base | {"skip": format.only_experts and model.path(*place).rpartition(".")[0] not in model.experts}
+        for key, place in places.items()
+    }
     for number, rule in enumerate(recipe.rules or (), 1):
         try:
+            changes = rule.changes | ({"option": "group_size"} if rule.scheme or rule.group_size else {})
             for key in _picked(rule, places, model, trees):
-                settings[key] |= rule.changes
+                settings[key] |= changes
         except QuantkitError as error:
             raise QuantkitError(f"Rule {number}: {error}") from None
     widths = {key: trees[index].shapes[name][1] for key, (index, name) in places.items() if not settings[key]["skip"]}
+    if not widths and format.only_experts and not model.experts:
+        raise QuantkitError(
+            f"The format {format.name} holds only the experts of gpt-oss. Use --format compressed-tensors."
+        )
     if not widths:
         raise QuantkitError("The rules skip every Linear, so there is nothing to quantize.")
 
-    by_size: dict[int | None, dict[str, int]] = defaultdict(dict)
-    for key, width in widths.items():
-        by_size[settings[key].get("group_size")][key] = width
-    default = _group_size(recipe.group_size, by_size.pop(None, {}), "--group-size")
-    for size, members in by_size.items():
-        _group_size(size, members, "group_size")
-    treatments = {}
-    for key in widths:
-        method, bits, symmetric = (settings[key][name] for name in ("method", "bits", "symmetric"))
-        size = settings[key].get("group_size", default)
-        grid = IntGrid(bits, None if size == PER_CHANNEL else size, symmetric, recipe.signed_scales, dtype)
-        treatments[key] = Treatment(method, grid)
+    default = _settle_group_sizes(settings, widths)
+    treat = cache(lambda items: _treatment(dict(items), dtype, format))
+    treatments = {key: treat(tuple(settings[key].items())) for key in widths}
+    for key, treatment in treatments.items():
+        if treatment.grid.block_rows == 1 and widths[key] % (size := treatment.grid.group_size or 1):
+            raise QuantkitError(
+                f"{name_of(treatment.grid)} has groups of {size}, which do not divide the input width of {key} "
+                f"({widths[key]}). Skip it with a rule, or use another scheme."
+            )
     for index, tree in enumerate(trees):
         for names in _fused(tree):
             _check_fused([model.parts(index, name)[0].key for name in names], treatments)
         for group in (group for group in tree.groups if group.experts):
             names = [each.first for each in with_seconds([group])]
             _check_experts([part.key for name in names for part in model.parts(index, name)], treatments)
-    return treatments, default
+    return treatments, default or recipe.group_size
+
+
+def _treatment(settings: dict[str, Any], dtype: torch.dtype, format: Format) -> Treatment:
+    """Where the settings leave the activations open, they are the first that the format takes."""
+    grid = max(choices(settings, dtype), key=format.takes)
+    half = format.half_scales and not grid.floating
+    return Treatment(settings["method"], replace(grid, scale_format="half") if half else grid)
+
+
+def _settle_group_sizes(settings: dict[str, dict[str, Any]], widths: dict[str, int]) -> int | None:
+    """Fill in those of integer grids. Gives the one that was chosen for the recipe itself, if any."""
+    pools: dict[tuple[int | None, str], dict[str, int]] = defaultdict(dict)
+    for key, width in widths.items():
+        if chooses_group_size(settings[key]["scheme"]):
+            pools[settings[key]["group_size"], settings[key]["option"]][key] = width
+    sizes = {pool: _group_size(pool[0], members, pool[1]) for pool, members in pools.items()}
+    for pool, members in pools.items():
+        for key in members:
+            settings[key]["group_size"] = sizes[pool]
+    return sizes.get((None, "--group-size"))
 
 
 def _picked(
@@ -105,10 +134,10 @@ def _group_size(asked: int | None, widths: dict[str, int], option: str) -> int:
     if size == PER_CHANNEL or common % size == 0:
         return size
     misfits = [f"{name} ({columns})" for name, columns in widths.items() if columns % size]
-    choices = fitting or [size for size in range(128, 7, -1) if common % size == 0][:2]
+    sizes = fitting or [size for size in range(128, 7, -1) if common % size == 0][:2]
     raise QuantkitError(
         f"The group size {size} does not divide the input width of {some(misfits, 2)}. "
-        f"Use {option} {' or '.join([*map(str, choices), '-1 (one group for each channel)'])}."
+        f"Use {option} {' or '.join([*map(str, sizes), '-1 (one group for each channel)'])}."
     )
 
 
@@ -123,9 +152,13 @@ def _fused(tree: LayerTree) -> Iterator[list[str]]:
 
 def _check_fused(keys: list[str], treatments: dict[str, Treatment]) -> None:
     grids = {
-        key.rpartition(".")[2]: grid_in_words(treatments[key].grid.settings()) if key in treatments else "skipped"
+        key.rpartition(".")[2]: grid_in_words(settings_of(treatments[key].grid)) if key in treatments else "skipped"
         for key in keys
     }
+    if len(set(grids.values())) == 1 and (first := treatments.get(keys[0])):
+        grid = first.grid  # a number for the whole fused matrix is chosen in one solve
+        if grid.block_rows is None or grid.scale_format == "e4m3" or grid.has_static_inputs:
+            grids = {key.rpartition(".")[2]: treatments[key].method for key in keys}
     if len(set(grids.values())) > 1:
         given = "; ".join(f"{name}: {grid}" for name, grid in grids.items())
         raise QuantkitError(

@@ -23,7 +23,13 @@ def load(folder, **options):
     """As a user would load it. Anything missing or left over is an error."""
     model, info = from_pretrained(folder, **options)
     assert not info["missing_keys"] and not info["unexpected_keys"] and not info["mismatched_keys"], info
+    model.register_forward_pre_hook(_widen)
     return model
+
+
+def _widen(model, _):
+    """On the first forward, compressed-tensors decodes FP4 and MXFP8 to bfloat16, whatever the model's type."""
+    model.float()
 
 
 def load_decoded(folder):
@@ -31,9 +37,10 @@ def load_decoded(folder):
     config, weights = json.loads((folder / "config.json").read_text()), tensors(folder)
     config.pop("transformers_weights", None)
     (group,) = config.pop("quantization_config")["config_groups"].values()
+    weights = {name: tensor for name, tensor in weights.items() if not re.search(r"\.input_(global_)?scale$", name)}
     scheme, library = QuantizationScheme(**group), BaseCompressor.get_value_from_registry(group["format"])
-    for module in [name.removesuffix(".weight_packed") for name in weights if name.endswith(".weight_packed")]:
-        names = [name for name in weights if name.startswith(f"{module}.weight_")]
+    for module in [name.removesuffix(".weight_scale") for name in weights if name.endswith(".weight_scale")]:
+        names = [name for name in weights if name.startswith(f"{module}.weight")]
         parts = {name.removeprefix(f"{module}."): weights.pop(name) for name in names}
         weights[f"{module}.weight"] = library.decompress(parts, scheme)["weight"]
     with tempfile.TemporaryDirectory() as scratch:

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import quantkit
-from quantkit import engines
+from quantkit.engines import servers
 
 MIXED = [{"match": "self_attn", "bits": 8}, {"match": "o_proj", "layers": 1, "skip": True}]
 
@@ -64,9 +64,9 @@ def test_the_documented_way_into_transformers_for_fused_experts(tmp_path, out, r
 
 def test_no_engine_is_left_to_load_a_result_wrongly(llama, out, monkeypatch):
     def outcomes(vllm, sglang):
-        empty = {"version": "1"} | dict.fromkeys(sweep.OUTCOMES, ())
-        results = {"vllm": empty | {vllm: ["llama"]}, "sglang": empty | {sglang: ["llama"]}}
-        monkeypatch.setattr(engines, "loader_results", lambda: results)
+        empty, pairs = {"version": "1", "lacks": []}, {"vllm": vllm, "sglang": sglang}.items()
+        results = {engine: empty | {"compressed-tensors": {outcome: ["llama"]}} for engine, outcome in pairs}
+        monkeypatch.setattr(servers, "loader_results", lambda: results)
 
     outcomes("loads", "wrong")
     with pytest.raises(quantkit.QuantkitError, match="SGLang would load the result wrongly.*--engine vllm"):

@@ -47,6 +47,6 @@ def test_a_missing_tensor_is_an_error_not_random_weights(llama, rows, out, lost)
 def test_what_cannot_be_compared_or_read(llama, own_llama, rows, tmp_path):
     with pytest.raises(quantkit.QuantkitError, match="cannot be compared"):
         quantkit.evaluate(llama, tiny.save(tmp_path / "larger", "llama", vocab_size=600), dataset=rows)
-    tiny.edit_config(own_llama, quantization_config={"quant_method": "awq"})
-    with pytest.raises(quantkit.QuantkitError, match="cannot read yet"):
+    tiny.edit_config(own_llama, quantization_config={"quant_method": "aqlm"})
+    with pytest.raises(quantkit.QuantkitError, match="cannot read .* the method aqlm"):
         quantkit.evaluate(own_llama, dataset=rows)

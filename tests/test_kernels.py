@@ -6,8 +6,9 @@ import pytest
 import torch
 from numpy.lib import NumpyVersion
 
-from quantkit.grids import IntGrid
+from quantkit.grids import Grid
 from quantkit.kernels import twins
+from quantkit.schemes import named
 
 gpu = pytest.importorskip("quantkit.kernels.gpu")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,34 +36,57 @@ def test_gram(tokens, width):
     torch.testing.assert_close(total.cpu().tril(), expected.tril(), rtol=1e-4, atol=1e-4 + 1e-6 * tokens)
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize(("bits", "size", "columns"), [(4, 128, 256), (2, 32, 96), (8, 24, 72), (3, None, 5000)])
-def test_scale_search(bits, size, columns, symmetric):
-    grid = IntGrid(bits, size, symmetric)
-    weight, importance = torch.randn(2, 37 if size else 3, columns), torch.rand(2, columns)
+FLOATS = [named(scheme, "none") for scheme in ("nvfp4", "mxfp4", "mxfp8")]
+GRIDS = [
+    Grid(bits, size, symmetric, True) for bits, size in ((4, 128), (2, 32), (8, 24)) for symmetric in (True, False)
+]
+LONG = [Grid(3, None), Grid(3, None, False)]
+
+
+def same_codes(first, second):
+    return torch.equal(first.cpu().view(torch.int8), second.view(torch.int8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("grid", [*GRIDS, *FLOATS, named("fp8", "none")])
+def test_rounding(grid, dtype):
+    weight = (torch.randn(2, 3, 1152) * torch.randn(1152).mul(3).exp()).clamp(-6e4, 6e4).to(dtype)
+    scales, zeros = (None if each is None else each[0] for each in grid.candidates(weight, [0.7]))
+    expected = twins.nearest_codes(weight, scales, zeros, grid.levels)
+    assert same_codes(gpu.nearest_codes(*moved(weight, scales, zeros), grid.levels), expected)
+
+
+@pytest.mark.parametrize("grid", [*GRIDS, *LONG, *FLOATS])
+def test_scale_search(grid):
+    columns = 3 * grid.group_size if grid.group_size else 5000
+    weight, importance = torch.randn(2, 37 if grid.group_size else 3, columns), torch.rand(2, columns)
     weight[0, 0] = 0
     inputs = (weight, importance, *grid.candidates(weight, grid.search_ratios()))
-    expected = twins.best_scales(*inputs, grid.low, grid.high)
-    assert torch.equal(gpu.best_scales(*moved(*inputs), grid.low, grid.high).cpu(), expected)
+    chosen = (gpu.best_scales(*moved(*inputs), grid.levels).cpu(), twins.best_scales(*inputs, grid.levels))
+    if not grid.floating:
+        assert torch.equal(*chosen)
+    else:  # scales an octave apart can tie
+        scales = (inputs[2].gather(0, best[None])[0] for best in chosen)
+        decoded = (grid.store(twins.nearest_codes(weight, each, None, grid.levels), each, None) for each in scales)
+        torch.testing.assert_close(*(each.dequantize() for each in decoded))
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize(
-    ("bits", "columns", "rows"), [(4, 96, 32), (2, 40, 19), (8, 7, 1), *[(2, 40, 8200)] * (DEVICE == "cuda")]
-)
-def test_sweep(bits, columns, rows, symmetric):
-    grid = IntGrid(bits, None, symmetric)
+@pytest.mark.parametrize("grid", [*GRIDS, *FLOATS[1:]])
+@pytest.mark.parametrize(("columns", "rows"), [(72, 19), (7, 1), *[(40, 8200)] * (DEVICE == "cuda")])
+def test_sweep(grid, columns, rows):
     weight, carry = torch.randn(2, columns + 5, rows), torch.randn(2, columns, rows) / 10
     feedback = torch.randn(2, columns + 5, columns + 5) / 10
-    scales = torch.randn(2, 3, rows).sign() * (1 + torch.rand(2, 3, rows)) * 2.0 ** (1 - bits)
-    zeros = None if symmetric else torch.randint(grid.low, grid.high + 1, (2, 3, rows)).float()
-    codes = torch.full(weight.shape, 99, dtype=torch.int8)
+    scales = torch.randn(2, 3, rows).sign() * (1 + torch.rand(2, 3, rows)) / grid.levels.high
+    zeros = None if grid.symmetric else torch.randint(*map(int, grid.levels[:2]), (2, 3, rows)).float()
+    codes = torch.full(weight.shape, 99, dtype=torch.int8).view(grid.levels.dtype)
     inputs = (weight, carry, feedback, torch.randint(3, (2, columns + 5)), scales, zeros, codes)
     theirs = moved(*inputs)
     for kernels, (w, c, f, g, s, z, q) in ((twins, inputs), (gpu, theirs)):  # a block of each of two matrices
-        kernels.sweep(w[:, 5:], c, f[:, 5:, 5:], g[:, 5:], s, z, q[:, 5:], grid.low, grid.high)
-    assert torch.equal(theirs[-1].cpu(), codes)
-    torch.testing.assert_close(theirs[0].cpu(), weight)
+        kernels.sweep(w[:, 5:], c, f[:, 5:, 5:], g[:, 5:], s, z, q[:, 5:], grid.levels)
+    # Sums in another order flip a few ties, and with each of them the rest of its row.
+    alike = (theirs[-1].cpu().view(torch.int8) == codes.view(torch.int8)).all(1)
+    assert alike.float().mean() > 0.999
+    torch.testing.assert_close(theirs[0].cpu().mT[alike], weight.mT[alike])
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

@@ -117,11 +117,6 @@ def test_damaged_sources(refused, own_llama, out):
     refused("not a folder", own_llama / "nowhere", out)
 
 
-def test_a_quantized_source(refused, llama, out):
-    quantkit.quantize(llama, out, method="rtn")
-    refused("already quantized", out, out.with_name("twice"))
-
-
 def test_group_sizes(refused, tmp_path, out):
     source = tiny.save(tmp_path / "narrow", "llama", intermediate_size=192)
     refused(r"128 does not divide .*down_proj \(192\).* 64 or 32 or -1", source, out, group_size=128)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
-from quantkit.grids import IntGrid
+from quantkit.grids import Grid
 from quantkit.kernels import twins
 from quantkit.model.tree import Absorber
 from quantkit.processors import ROUNDED, Problem
@@ -13,7 +13,7 @@ from quantkit.processors.folding import fold, storable
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import Hessian, energy
 
-GRID = IntGrid(4, 32)
+GRID = Grid(4, 32, signed_scales=True)
 
 
 def gptq(*problem, effort="fast"):
@@ -49,7 +49,7 @@ def test_the_hessian_is_exact(problem, dtype):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_codes_are_those_of_gptq_with_an_explicit_inverse(problem, symmetric):
     weight, hessian = problem[0], hessian_of(problem[1])
-    ours = gptq(weight, hessian, IntGrid(4, 32, symmetric), 0.01).quantized[0]
+    ours = gptq(weight, hessian, Grid(4, 32, symmetric, True), 0.01).quantized[0]
     weight, hessian = weight[0], hessian[0]
     zeros = torch.zeros_like(ours.scales) if symmetric else ours.zeros
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(320))
@@ -78,7 +78,8 @@ def test_feedback_across_rows_lowers_the_two_sided_loss(problem, symmetric, grou
 
     def loss(effort, known):
         error = (
-            weight - gptq(weight, hessian, IntGrid(3, group_size, symmetric), 0.01, abs, known, effort=effort).weight()
+            weight
+            - gptq(weight, hessian, Grid(3, group_size, symmetric, True), 0.01, abs, known, effort=effort).weight()
         )
         return float((outputs @ error @ hessian * error).sum())
 
@@ -87,14 +88,16 @@ def test_feedback_across_rows_lowers_the_two_sided_loss(problem, symmetric, grou
 
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_awq_rounds_to_nearest_and_each_search_helps(problem, symmetric):
-    weight, hessian, grid = problem[0], hessian_of(problem[1]), IntGrid(4, 32, symmetric)
+    weight, hessian, grid = problem[0], hessian_of(problem[1]), Grid(4, 32, symmetric, True)
     clipped, scaled = (awq(Problem(weight, hessian, grid, 0.01, fit)) for fit in (None, abs))
     errors = [
         relative_error(weight, w, hessian) for w in (rtn(weight, grid).dequantize(), clipped.weight(), scaled.weight())
     ]
     assert errors[0] > 1.1 * errors[1] and errors[1] > 1.05 * errors[2]
     result = scaled.quantized
-    assert torch.equal(result.codes, grid.round(weight * scaled.balance, result.scales.float(), result.zeros))
+    assert torch.equal(
+        result.codes, twins.nearest_codes(weight * scaled.balance, result.scales.float(), result.zeros, grid.levels)
+    )
 
 
 @pytest.mark.parametrize("of_outputs", [True, False])
@@ -137,7 +140,7 @@ def test_matrices_side_by_side_get_what_each_gets_alone(problem, method, symmetr
     outputs = hessian_of(torch.randn(500, 48))[0]
 
     def solve(part):
-        task = Problem(weights[part], hessians[part], IntGrid(4, 32, symmetric), 0.01, abs, outputs)
+        task = Problem(weights[part], hessians[part], Grid(4, 32, symmetric, True), 0.01, abs, outputs)
         return awq(task) if method == "awq" else solver.gptq(task, method)
 
     together = solve(slice(None))
@@ -155,7 +158,7 @@ def test_zero_tiny_and_one_sided_groups(problem, dtype, symmetric, signed):
     rows = weight[0]
     rows[0], rows[1], rows[2], rows[3] = 0, rows[1] * 1e-7, rows[2].abs(), -rows[3].abs()
     rows[:, 5] = x[:, 9] = 0
-    grid = IntGrid(4, 32, symmetric, signed, dtype)
+    grid = Grid(4, 32, symmetric, signed, dtype)
     task = Problem(weight, hessian_of(x), grid, 0.01, abs, torch.eye(48))
     solutions = [awq(task), *(solver.gptq(task, effort) for effort in ("fast", "balanced", "best"))]
     for quantized in (rtn(weight, grid), *(solution.quantized for solution in solutions)):

@@ -10,6 +10,10 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import quantkit
+from quantkit.formats.contents import read_contents
+from quantkit.model.checkpoint import open_checkpoint
+
 VOCABULARY = 512
 BOS, EOS = 1, 2
 TEMPLATE = (
@@ -93,6 +97,19 @@ def their_logits(folder, ids):
 
 def their_kl(folder, reference, ids):
     return float(reader.divergence(their_logits(folder, ids), their_logits(reference, ids)).mean())
+
+
+def decoded(folder):
+    tensors = read_contents(open_checkpoint(folder)).dense(torch.float32).tensors
+    return {name: entry.read() for name, entry in tensors.items()}
+
+
+def agree(folder, source, rows, load=reader.load, tolerance=0.03):
+    """The KL that `eval` gives, once the reader has given the same."""
+    ids = read_rows(rows)
+    theirs = float(reader.divergence(reader.logits(load(folder), ids), their_logits(source, ids)).mean())
+    assert quantkit.evaluate(folder, source, dataset=rows)["kl"] == pytest.approx(theirs, rel=tolerance)
+    return theirs
 
 
 class Crash(BaseException):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from quantkit.cli import evaluate, inspect, quantize
+from quantkit.cli import convert, evaluate, inspect, quantize
 from quantkit.cli.display import say
 from quantkit.errors import QuantkitError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command("quantize")(quantize.command)
 app.command("eval")(evaluate.command)
 app.command("inspect")(inspect.command)
+app.command("convert")(convert.command)
 
 
 def main() -> None:

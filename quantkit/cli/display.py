@@ -2,13 +2,15 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median_low
 from typing import Any
 
 import rich.progress
 from rich.console import Console
+from typer import Exit
 
 from quantkit.errors import ENGINES, grid_in_words
 from quantkit.progress import Progress
@@ -63,6 +65,15 @@ def engines(verdicts: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:
 def data(sample: dict[str, Any]) -> str:
     rows = f"{sample['rows']:,} rows of up to {sample['seq_len']:,} tokens"
     return f"{sample['dataset']}: {rows}, {sample['tokens']:,} tokens in all (BOS: {sample['bos']})"
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Interrupted. Run the same command to go on from the last finished layer.")
+        raise Exit(130) from None
 
 
 class Bar(Progress):

@@ -22,6 +22,7 @@ def command(
     if quantized := result["quantization"]:
         real = f"{quantized['bits_per_weight']:.2f} bits for each quantized weight"
         facts += [("Quantized", f"{quantized['format']}, {display.grids(quantized['schemes'])}; {real}")]
+        facts += [("Cache", quantized["kv_cache"])] * bool(quantized["kv_cache"])
     elif result["engines"]:
         facts.append(("Engines", "for what `quantize` would write by default:"))
     facts += display.engines(result["engines"])

@@ -5,6 +5,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 _DATA = "Data"
+FORMATS = "compressed-tensors, gptq, gptq-v2, awq, fp8, mxfp4, modelopt"
+ENGINE = "transformers, vllm or sglang: stop unless it loads the result."
 
 Model = Annotated[str, Argument(help="A model's folder or hub id.", metavar="MODEL", show_default=False)]
 Dataset = Annotated[
@@ -22,5 +24,6 @@ Samples = Annotated[int | None, Option(help="The number of rows.", rich_help_pan
 SeqLen = Annotated[int | None, Option(help="The most tokens in a row.", rich_help_panel=_DATA)]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 MaxMemory = Annotated[float | None, Option(help="GiB of device memory to plan batches for. Default: what is free.")]
+Force = Annotated[bool, Option("--force", help="Replace an earlier result, or another job's unfinished work.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -3,23 +3,38 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Option
 
 import quantkit
 from quantkit.cli import display, options
 from quantkit.errors import some
 
 _RECIPE = "Recipe"
+_SCHEMES = (
+    "w2a16 to w8a16, w8a8, w4a8, fp8, fp8-tensor, fp8-block, mxfp8, mxfp4 or nvfp4. "
+    "A float scheme with a16 after it, as nvfp4a16, is weight-only. Default: w4a16."
+)
 
 
 def command(
     model: options.Model,
     output: Annotated[Path | None, Option("--output", "-o", help="Default: NAME-SCHEME-METHOD, here.")] = None,
-    method: Annotated[str | None, Option(help="gptq (default), awq or rtn.", rich_help_panel=_RECIPE)] = None,
+    method: Annotated[
+        str | None, Option(help="gptq (default), awq, rtn, or fp8, which is rtn for FP8.", rich_help_panel=_RECIPE)
+    ] = None,
     effort: Annotated[
         str | None, Option(help="fast, balanced or best. Default: balanced; fast for awq.", rich_help_panel=_RECIPE)
     ] = None,
-    scheme: Annotated[str | None, Option(help="w2a16 to w8a16. Default: w4a16.", rich_help_panel=_RECIPE)] = None,
+    scheme: Annotated[str | None, Option(help=_SCHEMES, rich_help_panel=_RECIPE)] = None,
+    activations: Annotated[
+        str | None, Option(help="dynamic, static or none. Default: the scheme's usual ones.", rich_help_panel=_RECIPE)
+    ] = None,
+    scale_format: Annotated[
+        str | None, Option(help="Of FP8 weights: float (default), or ue8m0 for powers of two.", rich_help_panel=_RECIPE)
+    ] = None,
+    kv_cache: Annotated[
+        str | None, Option(help="fp8: calibrate scales for a quantized cache.", rich_help_panel=_RECIPE)
+    ] = None,
     bits: Annotated[int | None, Option(help="2 to 8. Default: 4.", rich_help_panel=_RECIPE)] = None,
     group_size: Annotated[
         int | None,
@@ -34,10 +49,12 @@ def command(
             help="Fold in a Hadamard rotation. Default: only with best, if it costs no space.", rich_help_panel=_RECIPE
         ),
     ] = None,
-    format: Annotated[str | None, Option(help="compressed-tensors (default).", rich_help_panel=_RECIPE)] = None,
+    format: Annotated[
+        str | None, Option(help=f"{options.FORMATS}. Default: the first.", rich_help_panel=_RECIPE)
+    ] = None,
     engine: Annotated[
         str | None,
-        Option(help="transformers, vllm or sglang: stop unless it loads the result.", rich_help_panel=_RECIPE),
+        Option(help=options.ENGINE, rich_help_panel=_RECIPE),
     ] = None,
     recipe: Annotated[
         str | None, Option(help="A YAML file or a recipe's name. Options take precedence.", rich_help_panel=_RECIPE)
@@ -51,21 +68,15 @@ def command(
     seed: Annotated[int | None, Option(help="Picks the rows. Default: 0.", rich_help_panel="Data")] = None,
     device: options.Device = None,
     max_memory: options.MaxMemory = None,
-    force: Annotated[
-        bool, Option("--force", help="Replace an earlier result, or another job's unfinished work.")
-    ] = False,
+    force: options.Force = False,
     strict: Annotated[bool, Option("--strict", help="Fail if any module needs a fallback.")] = False,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
 ) -> None:
     """Quantize a model. Run the same command again to resume an interrupted run."""
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "json"}
-    try:
-        with _Display() as progress:
-            report = quantkit.quantize(**arguments, progress=progress)
-    except KeyboardInterrupt:
-        display.say("Interrupted. Run the same command to go on from the last finished layer.")
-        raise Exit(130) from None
+    with display.resumable(), _Display() as progress:
+        report = quantkit.quantize(**arguments, progress=progress)
     if json:
         display.print_json(report)
     else:
@@ -82,11 +93,11 @@ def _sizes(report: dict[str, Any]) -> str:
 class _Display(display.Bar):
     def planned(self, summary: dict[str, Any]) -> None:
         recipe, self._layers = summary["recipe"], summary["layers"]
-        effort = f" at effort {recipe['effort']}" if summary["data"] else ""
+        effort = f" at effort {recipe['effort']}" if {"gptq", "awq"} & {*summary["methods"]} else ""
         method = f"{' and '.join(summary['methods'])}{effort}{', rotated' * recipe['rotate']}"
         facts = [
             ("Model", f"{summary['model']}: {summary['layers']} layers, {summary['linears']} Linears to quantize"),
-            ("Method", f"{method}, {display.grids(summary['schemes'])}"),
+            ("Method", f"{method}, {display.grids(summary['schemes'])}" + ", FP8 cache" * ("kv_cache" in recipe)),
             ("Data", display.data(summary["data"]) if summary["data"] else "none needed"),
             ("Device", f"{summary['device']} ({summary['kernels']} kernels)"),
             ("Size", _sizes(summary)),

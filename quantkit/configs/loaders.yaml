@@ -1,41 +1,44 @@
 # What each engine's weight loader does with our result, by model type. tests/sweep.py writes this.
 vllm:
   version: 0.36.0
-  loads: [afmoe, apertus, apertus1p5_text, arcee, aria_text, axk1, axk2, beam, bert-generation, biogpt,
-    bitnet, chameleon, codegen, cohere, cohere2, cohere2_moe, cohere2_vision, cohere_compass_text, ctrl,
-    cwm, deepseek_v2, deepseek_v3, doge, dots1, electra, ernie4_5, ernie4_5_moe, exaone, exaone4, exaone4_5,
-    exaone_moe, falcon_h1, flex_olmo, gemma, gemma2, gemma3, gemma3_text, gemma3n, gemma3n_text, gemma4,
-    gemma4_text, gemma4_unified_text, glm, glm4, glm4_moe, glm4_moe_lite, glm4v_moe, glmasr, gpt-sw3,
-    gpt2, gpt_bigcode, gpt_neox, gptj, granite, granite_speech, granite_speech_plus, granite_swa, granitemoe,
-    granitemoe_swa, granitemoehybrid, granitemoeshared, helium, hunyuan_v1_dense, hunyuan_v1_moe, hyperclovax,
-    idefics3, internlm3, internvl, iquestcoder, jais2, kolibri1, kolibri1_1, laguna, lfm2_moe, lfm3, lfm3_vl,
-    llama, llama4, llama4_text, llava, llava_next, llava_next_video, llava_onevision, mamba2, mellum,
-    minicpm3, minicpm_ocr, minicpmv4_6, minicpmv4_7, minimax_m2, minimax_m3_vl_text, ministral, ministral3,
-    mistral, mistral3, mistral4, mixtral, modernbert-decoder, moshi, nanochat, nemotron, nemotron_h, olmo,
-    olmo2, olmo3, olmoe, opt, paddleocr_vl, persimmon, phi, phi3, phimoe, qwen2, qwen2_5_vl, qwen2_audio,
-    qwen2_moe, qwen2_vl, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next,
-    qwen3_vl, qwen3_vl_moe, sarvam_mla, seed_oss, smollm3, smolvlm, solar_open, stablelm, starcoder2,
-    vaultgemma, youtu]
-  raises: [bloom, zaya]
-  wrong: [gpt_oss]
   lacks: [big_bird, gpt_neo, gpt_neox_japanese, megatron-bert, mpt, rembert, roformer, rwkv, xglm]
+  compressed-tensors:
+    loads: [afmoe, apertus, apertus1p5_text, arcee, aria_text, axk1, axk2, beam, bert-generation, biogpt,
+      bitnet, chameleon, codegen, cohere, cohere2, cohere2_moe, cohere2_vision, cohere_compass_text, ctrl,
+      cwm, deepseek_v2, deepseek_v3, doge, dots1, electra, ernie4_5, ernie4_5_moe, exaone, exaone4, exaone4_5,
+      exaone_moe, falcon_h1, flex_olmo, gemma, gemma2, gemma3, gemma3_text, gemma3n, gemma3n_text, gemma4,
+      gemma4_text, gemma4_unified_text, glm, glm4, glm4_moe, glm4_moe_lite, glm4v_moe, glmasr, gpt-sw3,
+      gpt2, gpt_bigcode, gpt_neox, gptj, granite, granite_speech, granite_speech_plus, granite_swa, granitemoe,
+      granitemoe_swa, granitemoehybrid, granitemoeshared, helium, hunyuan_v1_dense, hunyuan_v1_moe, hyperclovax,
+      idefics3, internlm3, internvl, iquestcoder, jais2, kolibri1, kolibri1_1, laguna, lfm2_moe, lfm3,
+      lfm3_vl, llama, llama4, llama4_text, llava, llava_next, llava_next_video, llava_onevision, mamba2,
+      mellum, minicpm3, minicpm_ocr, minicpmv4_6, minicpmv4_7, minimax_m2, minimax_m3_vl_text, ministral,
+      ministral3, mistral, mistral3, mistral4, mixtral, modernbert-decoder, moshi, nanochat, nemotron,
+      nemotron_h, olmo, olmo2, olmo3, olmoe, opt, paddleocr_vl, persimmon, phi, phi3, phimoe, qwen2, qwen2_5_vl,
+      qwen2_audio, qwen2_moe, qwen2_vl, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_moe,
+      qwen3_next, qwen3_vl, qwen3_vl_moe, sarvam_mla, seed_oss, smollm3, smolvlm, solar_open, stablelm,
+      starcoder2, vaultgemma, youtu]
+    raises: [bloom, zaya]
+    wrong: [gpt_oss]
 sglang:
   version: 1.0.1
-  loads: [apertus, arcee, cohere, cohere2, cohere2_moe, deepseek_v2, deepseek_v3, ernie4_5_moe, flint,
-    gemma, gemma2, gemma3_text, glm4, glm4_moe_lite, glm4v, glm_ocr, glmasr, gpt-sw3, gpt2, gpt_bigcode,
-    gptj, granite, granite_swa, granitemoe, granitemoe_swa, granitemoehybrid, granitemoeshared, hy_v3,
-    internlm3, iquestcoder, laguna, lfm2_vl, lfm3, llama, llama4, llava, mellum, minicpmv4_6, minicpmv4_7,
-    minimax_m2, ministral3, mistral, mistral3, mixtral, muse_glimmer, olmo2, olmo3, olmoe, opt, paddleocr_vl,
-    phi3, qwen2, qwen2_5_vl, qwen2_audio, qwen2_moe, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text,
-    qwen3_moe, qwen3_next, qwen3_omni_moe, qwen3_vl, qwen3_vl_moe, sarvam_mla, starcoder2, voxtral]
-  raises: [afmoe, apertus1p5, apertus1p5_text, aya_vision, beam, bitnet, chameleon, cohere_compass, cohere_compass_text,
-    ctrl, cwm, diffllama, dots1, emu3, ernie4_5, exaone4_5, fast_vlm, fun_asr_nano, fuyu, got_ocr2, gpt_neox,
-    granite_docling, helium, hyperclovax, idefics2, idefics3, jais2, llava_next, llava_next_video, llava_onevision,
-    minicpm3, ministral, nanochat, nemotron, omniasr, qwen2_5_omni_thinker, qwen3_omni_moe_thinker, recurrent_gemma,
-    seed_oss, smollm3, smolvlm, solar_open, stablelm, vaultgemma, vibevoice_asr, video_llama_3, video_llava,
-    vipllava, youtu]
-  wrong: [gpt_oss]
   lacks: [bailing_hybrid, bamba, big_bird, biogpt, bloom, deepseek_vl, deepseek_vl_hybrid, falcon, falcon_mamba,
     git, gpt_neo, gpt_neox_japanese, inkling2_loop_text, inkling2_text, inkling_text, jamba, janus, lara_mini,
     mamba, megatron-bert, minicpm_ocr, mpt, olmo_hybrid, qwen4_exp_text, qwen4_moe_text, qwen4_text, rembert,
     roformer, xglm]
+  compressed-tensors:
+    loads: [apertus, arcee, cohere, cohere2, cohere2_moe, deepseek_v2, deepseek_v3, ernie4_5_moe, flint,
+      gemma, gemma2, gemma3_text, glm4, glm4_moe_lite, glm4v, glm_ocr, glmasr, gpt-sw3, gpt2, gpt_bigcode,
+      gptj, granite, granite_swa, granitemoe, granitemoe_swa, granitemoehybrid, granitemoeshared, hy_v3,
+      internlm3, iquestcoder, laguna, lfm2_vl, lfm3, llama, llama4, llava, mellum, minicpmv4_6, minicpmv4_7,
+      minimax_m2, ministral3, mistral, mistral3, mixtral, muse_glimmer, olmo2, olmo3, olmoe, opt, paddleocr_vl,
+      phi3, qwen2, qwen2_5_vl, qwen2_audio, qwen2_moe, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text,
+      qwen3_5_text, qwen3_moe, qwen3_next, qwen3_omni_moe, qwen3_vl, qwen3_vl_moe, sarvam_mla, starcoder2,
+      voxtral]
+    raises: [afmoe, apertus1p5, apertus1p5_text, aya_vision, beam, bitnet, chameleon, cohere_compass,
+      cohere_compass_text, ctrl, cwm, diffllama, dots1, emu3, ernie4_5, exaone4_5, fast_vlm, fun_asr_nano,
+      fuyu, got_ocr2, gpt_neox, granite_docling, helium, hyperclovax, idefics2, idefics3, jais2, llava_next,
+      llava_next_video, llava_onevision, minicpm3, ministral, nanochat, nemotron, omniasr, qwen2_5_omni_thinker,
+      qwen3_omni_moe_thinker, recurrent_gemma, seed_oss, smollm3, smolvlm, solar_open, stablelm, vaultgemma,
+      vibevoice_asr, video_llama_3, video_llava, vipllava, youtu]
+    wrong: [gpt_oss]

@@ -11,15 +11,51 @@ import triton.language as tl
 from torch import Tensor
 
 from quantkit.kernels import twins
+from quantkit.kernels.levels import Levels
 
 NAME = "triton"
 _OPTIONS = {"enable_fp_fusion": True}  # newer releases of Triton warn unless this is stated
 
 
 @triton.jit
-def _nearest(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    # Adding 1.5 * 2^23 drops the fraction, ties to even, as torch.round does.
-    return (tl.minimum(tl.maximum(x, low), high) + 12582912.0) - 12582912.0
+def _nearest(x: tl.tensor, low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr, NORMAL: tl.constexpr) -> tl.tensor:
+    x = tl.minimum(tl.maximum(x, low), high)
+    large = 12582912.0  # adding 1.5 * 2^23 drops the fraction, ties to even, as torch.round does
+    if MANTISSA:
+        exponent = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        large = tl.maximum(exponent, NORMAL) * (12582912.0 / (1 << MANTISSA))
+    return (x + large) - large
+
+
+@triton.jit
+def _code(level: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    if MANTISSA:  # E4M3 from the bits of a float16, because GPUs before Ada have no such type
+        half = (level * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+        level = ((half >> 8) & 0x80) | ((half >> 7) & 0x7F)
+    return level.to(tl.int8)
+
+
+@triton.jit
+def _round(
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, codes: tl.tensor, columns: tl.tensor, size: tl.tensor,
+    low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr, NORMAL: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    k = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    live, at = k < columns, row * (columns // size) + k // size
+    zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)
+    exact = tl.div_rn(tl.load(weight + row * columns + k, live, 0.0).to(tl.float32), tl.load(scales + at, live, 1.0))
+    level = _nearest(exact, low - zero, high - zero, MANTISSA, NORMAL)
+    tl.store(codes + row * columns + k, _code(level + zero, MANTISSA), live)
+
+
+def nearest_codes(weight: Tensor, scales: Tensor, zeros: Tensor | None, levels: Levels) -> Tensor:
+    codes, columns = torch.empty(weight.shape, dtype=torch.int8, device=weight.device), weight.shape[2]
+    _round[weight.numel() // columns, triton.cdiv(columns, 1024)](
+        weight.contiguous(), scales.contiguous(), None if zeros is None else zeros.contiguous(), codes, columns,
+        columns // scales.shape[2], *levels, 1024, **_OPTIONS,
+    )  # fmt: skip
+    return codes.view(levels.dtype)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -78,8 +114,8 @@ def add_gram(total: Tensor, x: Tensor) -> None:
 @triton.jit
 def _search(
     weight: tl.tensor, importance: tl.tensor, scales: tl.tensor, zeros: tl.tensor, best: tl.tensor, count: tl.tensor,
-    groups: tl.tensor, size: tl.tensor, candidates: tl.tensor, low: tl.tensor, high: tl.tensor, GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr, WHOLE: tl.constexpr,
+    groups: tl.tensor, size: tl.tensor, candidates: tl.tensor, low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr,
+    NORMAL: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix = tl.program_id(1).to(tl.int64)
     g = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)
@@ -98,13 +134,13 @@ def _search(
         scale = tl.load(scales + at, live, 1.0)[:, None]
         zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)[:, None]
         inverse = 1.0 / scale
-        miss = w - _nearest(w * inverse, low - zero, high - zero) * scale
+        miss = w - _nearest(w * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
         error = h * miss * miss
         if not WHOLE:  # a long group: only its first part stays in registers
             for start in range(WIDTH, size, WIDTH):
                 inside = live[:, None] & (k < size - start)
                 more = tl.load(values + start, inside, 0.0)
-                miss = more - _nearest(more * inverse, low - zero, high - zero) * scale
+                miss = more - _nearest(more * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
                 error += tl.load(weights + start, inside, 0.0) * miss * miss
         total = tl.sum(error, 1)
         winner = tl.where(total < least, candidate, winner)
@@ -113,16 +149,14 @@ def _search(
     tl.store(best + g, winner, live)
 
 
-def best_scales(
-    weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, low: int, high: int
-) -> Tensor:
+def best_scales(weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, levels: Levels) -> Tensor:
     best = torch.empty(scales.shape[1:], dtype=torch.int64, device=weight.device)
     size, count = weight.shape[2] // best.shape[2], best[0].numel()
     tile = 2048
     width = min(triton.next_power_of_2(size), tile)
     _search[triton.cdiv(count, tile // width), len(weight)](
         weight.contiguous(), importance.contiguous(), scales, zeros, best, count, best.shape[2],
-        size, len(scales), float(low), float(high), tile // width, width, size <= width, **_OPTIONS,
+        size, len(scales), *levels, tile // width, width, size <= width, **_OPTIONS,
     )  # fmt: skip
     return best
 
@@ -132,7 +166,7 @@ def _sweep(
     weight: tl.tensor, carry: tl.tensor, feedback: tl.tensor, group: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     codes: tl.tensor, columns: tl.tensor, rows: tl.tensor, stride: tl.tensor, weight_stride: tl.tensor,
     feedback_stride: tl.tensor, group_stride: tl.tensor, scale_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
-    ROWS: tl.constexpr, STEP: tl.constexpr,
+    MANTISSA: tl.constexpr, NORMAL: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix = tl.program_id(1).to(tl.int64)
     weight += matrix * weight_stride
@@ -156,11 +190,11 @@ def _sweep(
         inverse = 1.0 / scale
         # After step j, columns up to j + 1 have their final targets.
         for j in tl.static_range(STEP - 1):
-            error = w - _nearest(target * inverse, low - zero, high - zero) * scale
+            error = w - _nearest(target * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
             settled = tl.sum(tl.where(lane[:, None] == j, error, 0.0), 0, keep_dims=True)
             target += tl.load(feedback + k * stride + start + j, (lane[:, None] > j) & (k < columns), 0.0) * settled
-        level = _nearest(target * inverse, low - zero, high - zero)
-        tl.store(codes + k * rows + n, (level + zero).to(tl.int8), live)
+        level = _nearest(target * inverse, low - zero, high - zero, MANTISSA, NORMAL)
+        tl.store(codes + k * rows + n, _code(level + zero, MANTISSA), live)
         tl.debug_barrier()  # threads may hold copies of `w`: all have read it
         tl.store(weight + k * rows + n, w - level * scale, live)
         tl.debug_barrier()  # the next step reads errors that other threads wrote
@@ -168,14 +202,14 @@ def _sweep(
 
 def sweep(
     weight: Tensor, carry: Tensor, feedback: Tensor, group: Tensor,
-    scales: Tensor, zeros: Tensor | None, codes: Tensor, low: int, high: int,
+    scales: Tensor, zeros: Tensor | None, codes: Tensor, levels: Levels,
 ) -> None:  # fmt: skip
     # With few rows the time is one program's latency; with many it is the total work, which one warp does with less.
     rows, (step, warps) = 16, (32, 4) if weight[:, 0].numel() <= 8192 else (16, 1)
     _sweep[triton.cdiv(weight.shape[2], rows), len(weight)](
-        weight, carry, feedback, group, scales, zeros, codes, *weight.shape[1:], feedback.stride(1),
+        weight, carry, feedback, group, scales, zeros, codes.view(torch.int8), *weight.shape[1:], feedback.stride(1),
         *(tensor.stride(0) for tensor in (weight, feedback, group, scales)),
-        float(low), float(high), rows, step, num_warps=warps, num_stages=1, **_OPTIONS,
+        *levels, rows, step, num_warps=warps, num_stages=1, **_OPTIONS,
     )  # fmt: skip
 
 

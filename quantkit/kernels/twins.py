@@ -1,5 +1,6 @@
 """Each kernel in plain torch: the path without Triton, and the oracle that the Triton kernels are tested against."""
 
+from collections.abc import Iterator
 from itertools import product
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantkit.hardware import bfloat16_inputs
+from quantkit.kernels.levels import Levels
 
 NAME = "torch"
 
@@ -23,9 +25,24 @@ def add_gram(total: Tensor, x: Tensor) -> None:
                 total[start:stop, :stop] += chunk[:, start:stop].T @ chunk[:, :stop]
 
 
-def best_scales(
-    weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, low: int, high: int
-) -> Tensor:
+def _cached_rows(weight: Tensor) -> Iterator[tuple[int, slice]]:
+    """A stack of matrices in pieces that stay in the cache."""
+    step = max(1, (1 << (17 if weight.is_cpu else 25)) // weight.shape[2])
+    return product(range(len(weight)), (slice(start, start + step) for start in range(0, weight.shape[1], step)))
+
+
+def nearest_codes(weight: Tensor, scales: Tensor, zeros: Tensor | None, levels: Levels) -> Tensor:
+    """The codes of a weight `[B, N, K]` of any float type, for float32 scales and zeros `[B, N, G]`."""
+    groups = weight.unflatten(2, (scales.shape[2], -1))
+    codes = torch.empty(groups.shape, dtype=levels.dtype, device=weight.device)
+    for place in _cached_rows(weight):
+        zero = None if zeros is None else zeros[place][..., None]
+        values = levels.nearest_(groups[place].to(torch.float32, copy=True).div_(scales[place][..., None]), zero)
+        codes[place] = levels.codes(values if zero is None else values.add_(zero))
+    return codes.flatten(2)
+
+
+def best_scales(weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, levels: Levels) -> Tensor:
     """For each group, the index `[B, N, G]` of the candidate with the least `sum(importance * error ** 2)`.
 
     weight `[B, N, K]`, importance `[B, K]`, scales and zeros `[candidates, B, N, G]`; all float32.
@@ -33,21 +50,19 @@ def best_scales(
     groups = weight.unflatten(2, (scales.shape[3], -1))
     roots = importance.sqrt().view(-1, *groups.shape[2:])
     errors = torch.empty_like(scales)
-    step = max(1, (1 << (17 if weight.is_cpu else 25)) // weight.shape[2])  # rows that stay in cache
-    for matrix, start in product(range(len(weight)), range(0, weight.shape[1], step)):
-        rows = slice(start, start + step)
+    for matrix, rows in _cached_rows(weight):
         for index, scale in enumerate(scales[:, matrix, rows, :, None]):
             exact = groups[matrix, rows] / scale
             if zeros is not None:
                 exact += zeros[index, matrix, rows, :, None]
-            miss = exact.round().clamp_(low, high).sub_(exact).mul_(roots[matrix])
+            miss = levels.nearest_(exact.clone()).sub_(exact).mul_(roots[matrix])
             torch.linalg.vector_norm(miss, dim=2, out=errors[index, matrix, rows])
     return errors.mul_(scales.abs()).min(dim=0).indices
 
 
 def sweep(
     weight: Tensor, carry: Tensor, feedback: Tensor, group: Tensor,
-    scales: Tensor, zeros: Tensor | None, codes: Tensor, low: int, high: int,
+    scales: Tensor, zeros: Tensor | None, codes: Tensor, levels: Levels,
 ) -> None:  # fmt: skip
     """In each of B matrices, round a block of C columns in order, each taking in the errors of those before it.
 
@@ -64,13 +79,10 @@ def sweep(
         stop = min(start + 32, len(steps))
         target[:, start:stop] += feedback[:, start:stop, :start] @ weight[:, :start]
         for k in range(start, stop):
-            level = targets[k].add_(gains[k][..., start:k].bmm(weight[:, start:k])).div_(steps[k]).round_()
-            if offset is None:
-                level.clamp_(low, high)
-            else:
-                level.add_(offset[:, k, None]).clamp_(low, high).sub_(offset[:, k, None])
+            level = targets[k].add_(gains[k][..., start:k].bmm(weight[:, start:k])).div_(steps[k])
+            levels.nearest_(level, None if offset is None else offset[:, k, None])
             errors[k].addcmul_(level, steps[k], value=-1)
-    codes.copy_(target if offset is None else target + offset)
+    codes.copy_(levels.codes(target if offset is None else target + offset))
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

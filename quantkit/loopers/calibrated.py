@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantkit.hardware import GIB, device_memory
+from quantkit.hardware import GIB, device_memory, host_memory
 from quantkit.loopers import sensitivity
 from quantkit.loopers.capture import Capture, reference_width
 from quantkit.loopers.layer import Layer
@@ -52,6 +52,19 @@ def run(plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, pr
         numbers, room = (work.split.solver_numbers // 2, room // 2) if largest > length else (1, 0)
         work.split = Split(max(length, largest // 2), max(numbers, 1))
         progress.note(f"Out of memory. Going on with batches of at most {work.split.batch_tokens:,} tokens.")
+
+
+def disk_needs(plan: Plan, tokens: int) -> int:
+    """Bytes in the work folder besides the result."""
+    model, grids, spare = plan.model, plan.declaration.grids, host_memory() // 2
+    shapes = plan.declaration.shapes.items()
+    needed = sum(rows * grids[key].groups(columns) * grids[key].dtype.itemsize for key, (rows, columns) in shapes)
+    state = tokens * state_width(model) * model.dtype.itemsize
+    hidden = state * (1 + plan.corrects_drift)
+    measured, kept = sensitivity.disk_needs(plan) if plan.measures_sensitivity else (0, 0)
+    # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
+    needed += measured + max(hidden * (3 if hidden > spare else 2), kept * state - spare)
+    return needed + max(state * bool(model.experts) + hidden - spare, 0)  # the experts' tokens
 
 
 def _power_of_two(size: int) -> int:

@@ -7,17 +7,19 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantkit.loopers.experts import ExpertSolver
 from quantkit.loopers.layer import Inputs, Layer
+from quantkit.loopers.peaks import watching
 from quantkit.loopers.routes import Arrivals
 from quantkit.loopers.sensitivity import Sensitivity
 from quantkit.model.activations import PIECE, Activations, Batch, middle_token
 from quantkit.model.handover import State
 from quantkit.model.tree import InputGroup, LayerTree
 from quantkit.processors.drift import Drift, relevance
-from quantkit.processors.statistics import Hessian
+from quantkit.processors.statistics import Hessian, sample_step
 
 
 class _Leave(Exception):
@@ -60,11 +62,12 @@ class Capture:
     def _start_group(self) -> None:
         self.hessian: Hessian | None = None
         self.drift: Drift | None = None
+        self.tokens: list[Tensor] = []
         self.arrived = 0
 
     def run(self) -> None:
         for group in self.tree.groups:
-            if self.layer.treatment(group.first).method == "rtn":
+            if self.layer.treatment(group.first).rounds_to_nearest:
                 self.layer.round(group)
                 self.running |= self.layer.decoded(group)
             else:
@@ -75,7 +78,7 @@ class Capture:
                 if self.original is not None and number not in self.advanced:
                     self._run_original(number, self.original)
                 try:
-                    with self._hooks(self._arrive, None):
+                    with self._hooks(self._arrive, None), watching(self.layer, self.batches[number]):
                         self.hidden[number] = self._forward(number, self.hidden)
                     self.queue.popleft()
                 except _Leave:
@@ -126,7 +129,8 @@ class Capture:
 
         def before(group: InputGroup, _: nn.Module, args: tuple[Any, ...]) -> None:
             if group.first in wanted and not writes_stream(self.tree, group):
-                keep(group.first, self.batches[number].tokens(args[0]).clone())
+                x = self.batches[number].tokens(args[0])
+                keep(group.first, x.new_empty(0) if group.experts else x.clone())  # experts get no drift correction
 
         def after(name: str) -> None:
             if name in wanted and writes_stream(self.tree, wanted[name]):
@@ -152,7 +156,8 @@ class Capture:
             ExpertSolver(self.layer, group, group.second, self.arrivals).run(self.solver_numbers, outputs)
             self.arrivals.clear()
         elif self.hessian:
-            self.layer.solve(group, Inputs(self.hessian.finish(), self.drift, outputs))
+            sample = torch.cat(self.tokens)[None].float() if self.tokens else None
+            self.layer.solve(group, Inputs(self.hessian.finish(), self.drift, outputs, sample=sample))
         self._start_group()
         self.running |= (solved := self.layer.decoded(group))
         self.model.put(self.index, solved)
@@ -161,13 +166,15 @@ class Capture:
     def _route(self, group: InputGroup, x: Tensor, chosen: Tensor, gains: Tensor) -> None:
         batch = self.batches[self.queue[0]]
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
-        self.references.pop(group.first, None)
         self.arrivals.add(batch, x=x, chosen=chosen, gains=gains, weights=weights)
 
     def _accumulate(self, group: InputGroup, linear: Any, x: Tensor) -> None:
         number, writer = self.queue[0], writes_stream(self.tree, group)
         batch = self.batches[number]
         self.hessian = self.hessian or Hessian(group.columns, self.model.device)
+        if self.layer.balances_inputs(group):
+            step = sample_step(self.batches[-1].span.stop)
+            self.tokens.append(x[-batch.span.start % step :: step].clone())
         if self.original is None:
             self.hessian.add(x)
             return

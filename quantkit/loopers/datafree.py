@@ -1,20 +1,27 @@
-"""The loop for methods that need no data: no layer is run."""
+"""The loop for jobs that run no layer: several shards are read, and several written, while the device works on one."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from quantkit.loopers.layer import Layer
-from quantkit.loopers.packing import packed
+from quantkit.hardware import device_memory, host_memory
 from quantkit.loopers.work import Work
-from quantkit.plan import Plan
+from quantkit.model.prefetch import Tensors, prefetched
 from quantkit.progress import Progress
 
+MOST_AT_ONCE = {"cpu": 2, "cuda": 6}  # shards on their way in, and as many on their way out
 
-def run(plan: Plan, work: Work, progress: Progress) -> None:
-    for index, tensors in plan.model.read_layers(range(work.finished_layers(), len(plan.trees))):
-        progress.stage("Quantizing", index, len(plan.trees))
-        layer = Layer(plan, index, tensors)
-        for group in layer.tree.groups:
-            layer.round(group)
-        modules = layer.report()
-        work.commit_layer(index, packed(layer), {}, partial(progress.layer_finished, index), modules)
-        del layer
+
+def run(
+    work: Work, read: Callable[[int], Tensors], change: Callable[[int, Tensors], tuple[Tensors, list[dict[str, Any]]]],
+    largest: int, max_memory: float | None, progress: Progress, title: str,
+) -> None:  # fmt: skip
+    """`change` makes a shard and its rows of the report from what `read` gives, which takes at most `largest` bytes."""
+    room = min(device_memory(work.device, max_memory), host_memory())
+    work.behind = max(1, depth := min(MOST_AT_ONCE[work.device.type], room // (4 * largest)))
+    steps = [step for step in range(work.layers) if step not in work.records]
+    for done, (step, tensors) in enumerate(prefetched(read, steps, work.device, depth), work.layers - len(steps)):
+        progress.stage(title, done, work.layers)
+        shard, modules = change(step, tensors)
+        work.commit_layer(step, shard, {}, partial(progress.layer_finished, step), modules)
+        del shard

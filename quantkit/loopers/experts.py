@@ -12,20 +12,17 @@ from quantkit.loopers.routes import Arrivals, Routes, worth
 from quantkit.model.activations import PIECE
 from quantkit.model.tree import InputGroup
 from quantkit.processors import Solution
-from quantkit.processors.statistics import Hessian
+from quantkit.processors.statistics import Hessian, sample_step
+
+SAMPLE_TOKENS = 256  # of each expert
 
 
 class ExpertSolver:
     """Experts get no drift correction, which measures worse on a real model than leaving it to the other Linears."""
 
     def __init__(self, layer: Layer, first: InputGroup, second: InputGroup, arrivals: Arrivals) -> None:
-        self.layer, self.model, self.first, self.second, self.arrivals = (
-            layer,
-            layer.plan.model,
-            first,
-            second,
-            arrivals,
-        )
+        self.layer, self.model, self.arrivals = layer, layer.plan.model, arrivals
+        self.first, self.second = first, second
         self.block = self.model.experts[self.model.path(layer.index, first.inlet)]
         self.routes, counts = arrivals.routes(first.experts, self.block.layout.weighs_inputs, self.model.device)
         self.worth = torch.stack([*map(worth, self.routes)])
@@ -42,11 +39,13 @@ class ExpertSolver:
             solution = self.layer.solve(self.first, self._first_inputs(experts[chunk]), chunk)
             self.layer.solve(self.second, self._second_inputs(experts[chunk], solution, outputs), chunk)
 
-    def _pooled(self) -> Tensor:
-        hessian = Hessian(self.first.columns, self.model.device)
-        for part in self.arrivals.tables["x"].split(PIECE):
-            hessian.add(part.to(self.model.device))
-        return hessian.finish()
+    def _pooled(self) -> Inputs:
+        table, device = self.arrivals.tables["x"], self.model.device
+        hessian = Hessian(self.first.columns, device)
+        for part in table.split(PIECE):
+            hessian.add(part.to(device))
+        sample = table[None, :: sample_step(len(table))].to(device, torch.float32)
+        return Inputs(hessian.finish(), sample=sample if self.layer.balances_inputs(self.first) else None)
 
     def _read(self, routes: Routes) -> Tensor:
         return self.block.inputs(self.arrivals.rows("x", routes.tokens), routes.gains)
@@ -59,10 +58,16 @@ class ExpertSolver:
         return Inputs(hessian.finish(), None, None, self.worth[experts.start : experts.stop])
 
     def _second_inputs(self, experts: range, first: Solution, outputs: Tensor | None) -> Inputs:
-        hessian, biases = Hessian(self.second.columns, self.model.device, len(experts)), self.block.first.bias
+        columns, device, biases = self.second.columns, self.model.device, self.block.first.bias
+        hessian, sample = Hessian(columns, device, len(experts)), None
+        if self.layer.balances_inputs(self.second):
+            sample = torch.zeros(len(experts), SAMPLE_TOKENS, columns, device=device)
         for place, expert in enumerate(experts):
             weight, bias = first.weight(place).to(self.model.dtype), None if biases is None else biases[expert]
             for routes in self.routes[expert]:
-                inner = self.block.layout.activate(linear(self._read(routes), weight, bias))
-                hessian.add(inner * routes.emphasis, place)
-        return Inputs(hessian.finish(), None, outputs, self.worth[experts.start : experts.stop])
+                inner = self.block.layout.activate(linear(self._read(routes), weight, bias)) * routes.emphasis
+                hessian.add(inner, place)
+                if sample is not None and routes is self.routes[expert][0]:
+                    some = inner[:: sample_step(len(inner), SAMPLE_TOKENS)][:SAMPLE_TOKENS]
+                    sample[place, : len(some)] = some
+        return Inputs(hessian.finish(), None, outputs, self.worth[experts.start : experts.stop], sample)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from quantkit.processors.folding import storable
 from quantkit.processors.gptq import gptq
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import diagonal, energy, steady, temper
+from quantkit.schemes import settings
 
 ROUNDED_AT_ONCE = 1 << 25  # weights of experts
 SAMPLE_ROWS = 8192  # of all experts, to choose the factors that they share
@@ -33,6 +35,7 @@ class Inputs:
     drift: Drift | None = None
     outputs: Tensor | None = None
     tokens: Tensor | None = None  # of each expert, as their weights make them count
+    sample: Tensor | None = None  # some of the tokens, where the channel factors must suit them too
 
 
 class Decoded:
@@ -62,6 +65,7 @@ class Layer:
         self.source = tensors
         self.solved: dict[str, list[Solution]] = defaultdict(list)  # experts come in several chunks
         self.tokens: dict[str, list[int]] = {}  # for each expert of a stack
+        self.peaks: dict[str, Tensor] = {}  # of the channels of inputs, keys and values
         self._factors: dict[Absorber | None, Tensor | None] = {}
         self._energies: dict[str, list[Tensor]] = defaultdict(list)  # of each row's error, and of the row
         self._strengths: dict[str, list[Tensor]] = defaultdict(list)
@@ -82,16 +86,33 @@ class Layer:
         """Quantize a group without data."""
         for each in with_seconds([group]):
             for weight in self.weights(each).split(max(1, ROUNDED_AT_ONCE // (each.rows * each.columns))):
-                self._keep(each, Solution(rtn(weight, self.treatment(each.first).grid)), weight, None)
+                quantized = rtn(weight, self.treatment(each.first).grid, self._linears(each))
+                self._keep(each, Solution(quantized), weight, None)
+
+    def _linears(self, group: InputGroup) -> list[slice]:
+        """The rows of each Linear on disk, in a matrix of the group."""
+        starts = zip(group.linears, accumulate(group.linears.values(), initial=0), strict=False)
+        parts = ((start, part) for name, start in starts for part in self.plan.model.parts(self.index, name)[:2])
+        return [slice(start + p.rows.start, start + p.rows[-1] + 1, p.rows.step) for start, p in parts if not p.matrix]
+
+    def _absorber(self, group: InputGroup) -> Absorber | None:
+        """FP8 errs in proportion to each number, so factors gain it nothing. Shared scales take in none."""
+        absorber = group.absorber
+        if absorber and absorber.kind == "rows" and self.treatment(absorber.module).grid.block_rows != 1:
+            return None
+        return None if self.treatment(group.first).grid.is_fp8 else absorber
+
+    def balances_inputs(self, group: InputGroup) -> bool:
+        return bool(self._absorber(group) and self.treatment(group.first).grid.inputs)
 
     def lacks_factors(self, group: InputGroup) -> bool:
-        return group.absorber is not None and group.absorber not in self._factors
+        return self._absorber(group) is not None and group.absorber not in self._factors
 
-    def share_factors(self, group: InputGroup, pooled: Tensor) -> None:
-        """Choose the one set of factors that the norm before a group of experts can take in, by all tokens' Hessian."""
+    def share_factors(self, group: InputGroup, pooled: Inputs) -> None:
+        """Choose the one set of factors that the norm before a group of experts can take in, from all tokens."""
         rows = self.weights(group).flatten(0, 1)
         sample = rows[None, :: len(rows) // SAMPLE_ROWS | 1]  # an odd step, for gate and up rows that alternate
-        self._factors[group.absorber] = self._process(group, sample, Inputs(pooled)).balance
+        self._factors[group.absorber] = self._process(group, sample, pooled).balance
 
     def solve(self, group: InputGroup, inputs: Inputs, chunk: slice = slice(None)) -> Solution:
         """Quantize a group, or its next chunk of experts."""
@@ -120,15 +141,24 @@ class Layer:
         if inputs.tokens is not None:
             tempered = steady(tempered, inputs.tokens)
         fit = self._storable(group)
-        problem = Problem(target, tempered, treatment.grid, recipe.damping or 0.0, fit, inputs.outputs)
+        problem = Problem(
+            target,
+            tempered,
+            treatment.grid,
+            recipe.damping or 0.0,
+            fit,
+            inputs.outputs,
+            inputs.sample,
+            self._linears(group),
+        )
         return awq(problem) if treatment.method == "awq" else gptq(problem, recipe.effort)
 
     def _storable(self, group: InputGroup) -> Callable[[Tensor], Tensor] | None:
-        if (absorber := group.absorber) is None:
+        if (absorber := self._absorber(group)) is None:
             return None
-        earlier = self.solved.get(absorber.module)
-        values = earlier[-1].quantized.scales if earlier else self.source[f"{absorber.module}.weight"][None]
-        return partial(storable, absorber, values, exact=bool(group.riders))
+        if earlier := self.solved.get(absorber.module):
+            return partial(storable, absorber, earlier[-1].quantized.scales, grid=self.treatment(absorber.module).grid)
+        return partial(storable, absorber, self.source[f"{absorber.module}.weight"][None], exact=bool(group.riders))
 
     def _keep(self, group: InputGroup, solution: Solution, target: Tensor, hessian: Tensor | None) -> None:
         start = 0
@@ -163,9 +193,9 @@ class Layer:
                 rounded = solution.fallbacks.get(place) == ROUNDED
                 entry = {
                     "name": part.key,
-                    "shape": list(self.plan.shapes[part.key]),
+                    "shape": list(self.plan.declaration.shapes[part.key]),
                     "method": "rtn" if rounded else treatment.method,
-                    **treatment.grid.settings(),
+                    **settings(treatment.grid),
                     "error": (max(missed, 0) / max(whole, 1e-30)) ** 0.5,
                     "drift_strength": strengths and strengths[part.matrix],
                     "balanced": solution.balance is not None and not rounded,

@@ -8,14 +8,9 @@ from typing import Any
 import yaml
 
 from quantkit.errors import QuantkitError
-from quantkit.formats import compressed_tensors
-from quantkit.hardware import host_memory
-from quantkit.loopers import sensitivity
 from quantkit.loopers.files import sync, write_json
 from quantkit.loopers.work import Work, only_cleanup_left, work_folder
-from quantkit.model.activations import state_width
-from quantkit.model.checkpoint import CONFIG, INDEX, files_in, read_json
-from quantkit.plan import Plan
+from quantkit.model.checkpoint import CONFIG, INDEX, QUANTIZATION_FILES, Checkpoint, files_in, read_json
 
 REPORT = "quantkit-report.json"
 RECIPE = "quantkit-recipe.yaml"
@@ -45,17 +40,8 @@ def _existing_parent(output: Path) -> Path:
     return next(parent for parent in output.parents if parent.exists())
 
 
-def check_space(output: Path, plan: Plan) -> None:
-    source = plan.model.checkpoint
-    needed = plan.sizes["output_bytes"] + sum((source.folder / path).stat().st_size for path in source.other_files()[0])
-    if plan.sample:
-        needed += sum(layout[compressed_tensors.SCALE].nbytes for layout in plan.layouts)
-        state = plan.sample.tokens * state_width(plan.model) * plan.model.dtype.itemsize
-        hidden = state * (1 + plan.corrects_drift)
-        measured, kept = sensitivity.disk_needs(plan) if plan.measures_sensitivity else (0, 0)
-        # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
-        needed += measured + max(hidden * (3 if hidden > host_memory() // 2 else 2), kept * state - host_memory() // 2)
-        needed += max(state * bool(plan.model.experts) + hidden - host_memory() // 2, 0)  # the experts' tokens
+def check_space(output: Path, source: Checkpoint, needed: int) -> None:
+    needed += sum((source.folder / path).stat().st_size for path in source.other_files()[0])
     folder = work_folder(output)
     needed -= sum((folder / path).stat().st_size for path in files_in(folder))
     if (free := shutil.disk_usage(_existing_parent(output)).free) < needed:
@@ -65,9 +51,11 @@ def check_space(output: Path, plan: Plan) -> None:
         )
 
 
-def publish(output: Path, plan: Plan, work: Work, report: dict[str, Any]) -> dict[str, Any]:
+def publish(
+    output: Path, source: Checkpoint, configs: dict[str, Any], work: Work, report: dict[str, Any]
+) -> dict[str, Any]:
     """Complete the folder and rename it into place. Gives the report as saved."""
-    source, result = plan.model.checkpoint, work.result
+    result = work.result
     shards = [work.shard(step) for step in sorted(work.records)]
     side_files = source.other_files()[0]
     for path in side_files:
@@ -76,18 +64,21 @@ def publish(output: Path, plan: Plan, work: Work, report: dict[str, Any]) -> dic
     places = {name: work.shard(step).name for step, record in work.records.items() for name in record["tensors"]}
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": dict(sorted(places.items()))}
     write_json(result / INDEX, index)
-    (result / RECIPE).write_text(yaml.safe_dump(report["recipe"], sort_keys=False), encoding="utf-8")
-    files = {*map(str, side_files), *(shard.name for shard in shards), INDEX, RECIPE, REPORT, CONFIG}
+    files = {*map(str, side_files), *(shard.name for shard in shards), INDEX, REPORT, *configs}
+    if "recipe" in report:
+        (result / RECIPE).write_text(yaml.safe_dump(report["recipe"], sort_keys=False), encoding="utf-8")
+        files.add(RECIPE)
     report = report | {"files": sorted(files)}
 
     replacing = (output / REPORT).is_file()
     if replacing:  # what the user has added to the old result stays
-        ours = files | set(read_json(output / REPORT).get("files", ()))
+        ours = {*files, *QUANTIZATION_FILES, *read_json(output / REPORT).get("files", ())}
         for path in files_in(output):
             if str(path) not in ours and not path.match("model*.safetensors"):
                 _copy(output / path, result / path)
     write_json(result / REPORT, report)
-    write_json(result / CONFIG, plan.config)
+    for name in sorted(configs, key=CONFIG.__eq__):  # with that one it is a model
+        write_json(result / name, configs[name])
     sync(result)
     if replacing:
         shutil.rmtree(work.folder / "replaced", ignore_errors=True)

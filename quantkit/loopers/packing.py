@@ -1,14 +1,20 @@
 """From a solved layer to its shard, with the channel factors folded in, and back."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from quantkit.formats import compressed_tensors
+from quantkit.formats.codec import Linear
 from quantkit.grids import Quantized
 from quantkit.loopers.layer import Layer, matrices
+from quantkit.model.cache import attentions
 from quantkit.model.shards import Entry, require_finite
 from quantkit.processors import Solution
 from quantkit.processors.folding import fold
+from quantkit.processors.inputs import static_scale
+from quantkit.schemes import FP8_CACHE
 
 
 def unfolded(layer: Layer) -> dict[str, Tensor]:
@@ -22,15 +28,19 @@ def unfolded(layer: Layer) -> dict[str, Tensor]:
 
 
 def _folded(layer: Layer) -> dict[str, Tensor]:
-    """The scales of every quantized Linear, and each source tensor that has taken in factors."""
+    """The scales of every quantized Linear, each source tensor that has taken in factors, and the peaks."""
     state = unfolded(layer)
     result = {name: tensor for name, tensor in state.items() if name.endswith(".scales")}
+    result |= {f"{name}.peaks": peaks / state.get(f"{name}.balance", 1) for name, peaks in layer.peaks.items()}
     for absorber, group in {group.absorber: group for group in layer.tree.every_group}.items():
         if absorber is None or (balance := state.get(f"{group.first}.balance")) is None:
             continue
         balance = balance if absorber.kind == "rows" else balance[:1]
         if absorber.kind == "rows":
-            result[f"{absorber.module}.scales"] = fold(absorber, result[f"{absorber.module}.scales"], balance)
+            name, grid = f"{absorber.module}.scales", layer.treatment(absorber.module).grid
+            result[name] = fold(absorber, result[name], balance, grid=grid)
+            if (name := f"{absorber.module.rpartition('.')[0]}.v.peaks") in result:  # those rows are the values
+                result[name] = result[name] / absorber.gathered(balance)
         for leaf, offset in (("bias", 0.0), ("weight", absorber.offset))[: 1 + (absorber.kind != "rows")]:
             if (name := f"{absorber.module}.{leaf}") in layer.source:
                 values = result.get(name, layer.source[name])
@@ -42,13 +52,13 @@ def _folded(layer: Layer) -> dict[str, Tensor]:
 
 def packed(layer: Layer) -> dict[str, Tensor]:
     """The layer's shard."""
-    model, folded = layer.plan.model, _folded(layer)
+    model, format, folded = layer.plan.model, layer.plan.format, _folded(layer)
     require_finite({model.path(layer.index, name): tensor for name, tensor in folded.items()})
     shard: dict[str, Tensor] = {}
     for name, tensor in layer.source.items():
         (module, _, leaf), path = name.rpartition("."), model.path(layer.index, name)
         if module in layer.solved and leaf == "weight":
-            shard |= _encoded(layer, module, folded[f"{module}.scales"])
+            shard |= _encoded(layer, module, folded)
         elif key := model.names.stored.get(path):
             shard[key] = folded.get(name, tensor)
         elif module in layer.solved and tensor.ndim == 2:  # the experts' biases
@@ -56,28 +66,43 @@ def packed(layer: Layer) -> dict[str, Tensor]:
             shard |= {f"{part.key}.{leaf}": biases[part.place] for part in model.parts(layer.index, module)}
         else:  # loading rearranged it
             shard |= {key: model.checkpoint.tensors[key].read() for key in model.names.sources[path]}
-    return shard
+    for name, key in attentions(model, layer.index).items() if layer.plan.recipe.kv_cache else ():
+        for kind, leaf in zip("kv", format.cache_scales or (), strict=True):
+            shard[f"{key}.{leaf}"] = format.as_scalar(static_scale(folded[f"{name}.{kind}.peaks"].max(), FP8_CACHE))
+    return format.gathered(shard)
 
 
-def _encoded(layer: Layer, name: str, scales: Tensor) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    solutions, bits = matrices(layer.solved[name]), layer.treatment(name).grid.bits
+def _encoded(layer: Layer, name: str, folded: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Linears that share an input get the same scale for it, and so do all experts: engines take the largest anyway."""
+    solutions, grid, input_scale = matrices(layer.solved[name]), layer.treatment(name).grid, None
+    if grid.inputs and grid.inputs.static:
+        first = next(group.first for group in layer.tree.every_group if name in group.linears)
+        input_scale = static_scale(folded[f"{first}.peaks"].max(), grid.inputs)
+    codec, tensors = layer.plan.format.codec(grid), dict[str, Tensor]()
     for part in layer.plan.model.parts(layer.index, name):
         solution, place = solutions[part.matrix]
-        quantized = solution.quantized[place, part.place[1]].with_scales(scales[part.place])
-        tensors |= {f"{part.key}.{leaf}": tensor for leaf, tensor in compressed_tensors.encode(quantized, bits).items()}
+        weight = replace(solution.quantized[place, part.place[1]], scales=folded[f"{name}.scales"][part.place])
+        tensors |= {f"{part.key}.{leaf}": tensor for leaf, tensor in codec.encode(Linear(weight, input_scale)).items()}
     return tensors
 
 
 def restore(layer: Layer, stored: dict[str, Entry]) -> None:
     """Give the layer the solutions that it had, from its shard and its `unfolded` state."""
-    model = layer.plan.model
+    model, format = layer.plan.model, layer.plan.format
+    stored = format.scattered(stored)
     for name, (rows, columns) in layer.tree.shapes.items():
-        grid, scales = layer.treatment(name).grid, stored[f"{name}.scales"].read(model.device)
-        codes = scales.new_empty(len(scales), rows, columns, dtype=torch.int8)
-        whole = Quantized(codes, scales.clone(), None if grid.symmetric else torch.empty_like(scales, dtype=torch.int8))
+        codec, scales = format.codec(layer.treatment(name).grid), stored[f"{name}.scales"].read(model.device)
+        whole = None
         for part in model.parts(layer.index, name):
-            keys = (f"{part.key}.{leaf}" for leaf in compressed_tensors.layout(len(part.rows), columns, grid))
-            whole[part.place] = compressed_tensors.decode(grid.bits, *(stored[key].read(model.device) for key in keys))
+            shape = len(part.rows), columns
+            weight = codec.decode(
+                {leaf: stored[f"{part.key}.{leaf}"].read(model.device) for leaf in codec.layout(shape)}, shape
+            ).weight
+            whole = whole or Quantized.combine(partial(_stack_for, len(scales), rows), weight)
+            whole[part.place] = weight
         balance = stored[f"{name}.balance"].read(model.device) if f"{name}.balance" in stored else None
-        layer.solved[name] = [Solution(whole.with_scales(scales), balance)]
+        layer.solved[name] = [Solution(replace(whole, scales=scales), balance)] if whole else []
+
+
+def _stack_for(count: int, rows: int, like: Tensor) -> Tensor:
+    return like.new_empty(count, rows, like.shape[1])

@@ -10,8 +10,9 @@ sensitivity-N.*     what the backward pass measured of layer N, and its hash
 
 import json
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -24,8 +25,7 @@ from torch import Tensor
 from quantkit.errors import QuantkitError, some
 from quantkit.loopers.files import digest, sync, write_json
 from quantkit.model.activations import Activations, read_state, write_state
-from quantkit.model.shards import Entry, list_shard, require_finite, write_tensors
-from quantkit.plan import Plan
+from quantkit.model.shards import Entry, list_shard, write_tensors
 
 
 class Split(NamedTuple):
@@ -46,7 +46,9 @@ def only_cleanup_left(output: Path) -> bool:
 
 
 @contextmanager
-def open_work(output: Path, plan: Plan, job: dict[str, Any], restart: bool) -> Iterator["Work"]:
+def open_work(
+    output: Path, layers: int, shards: int, device: torch.device, job: dict[str, Any], restart: bool
+) -> Iterator["Work"]:
     """Begin `job`, or resume it. Other unfinished work is an error, or with `restart` is thrown away."""
     folder = work_folder(output)
     folder.mkdir(parents=True, exist_ok=True)
@@ -55,15 +57,17 @@ def open_work(output: Path, plan: Plan, job: dict[str, Any], restart: bool) -> I
     except Timeout:
         raise QuantkitError(f"Another run is writing {output}. Wait for it, or choose another output.") from None
     with lock:
-        work = Work(folder, plan, job, restart)
-        with work.writers:  # a layer that is being written is finished, whatever stops the run
+        work = Work(folder, layers, shards, device, job, restart)
+        with work.writers, work.carriers:  # a layer that is being written is finished, whatever stops the run
             yield work
 
 
 class Work:
-    def __init__(self, folder: Path, plan: Plan, job: dict[str, Any], restart: bool) -> None:
-        self.folder, self.result, self.scratch, self._plan = folder, folder / "model", folder / "scratch", plan
-        self._steps = len(plan.trees) + len(plan.carried)
+    def __init__(
+        self, folder: Path, layers: int, shards: int, device: torch.device, job: dict[str, Any], restart: bool
+    ) -> None:
+        self.folder, self.result, self.scratch = folder, folder / "model", folder / "scratch"
+        self.layers, self._steps, self.device = layers, shards, device
         self._state = _read(folder / "job.json")
         if self._state and (changes := _differences(self._state["job"], job)):
             if not restart:
@@ -80,9 +84,10 @@ class Work:
             write_json(folder / "job.json", self._state)
         records = {step: _read(folder / f"step-{step}.json") for step in range(self._steps)}
         self.records = {step: record for step, record in records.items() if _intact(folder, record)}
-        self.writers = ThreadPoolExecutor(2)
-        self._writing: list[Future[None]] = []
-        self._carrying: Future[None] | None = None
+        self.behind = 1  # how many layers may wait in memory to be written
+        self.writers, self.carriers = ThreadPoolExecutor(16), ThreadPoolExecutor(2)
+        self._writing: deque[Future[None]] = deque()
+        self._carrying: list[Future[None]] = []
 
     @property
     def split(self) -> Split:
@@ -97,7 +102,7 @@ class Work:
         return self.result / f"model-{step + 1:05d}-of-{self._steps:05d}.safetensors"
 
     def finished_layers(self) -> int:
-        return next((step for step in range(len(self._plan.trees)) if step not in self.records), len(self._plan.trees))
+        return next((step for step in range(self.layers) if step not in self.records), self.layers)
 
     def layer_tensors(self, index: int) -> dict[str, Entry]:
         files = self.records[index]["files"]
@@ -106,35 +111,32 @@ class Work:
     def commit_layer(
         self, index: int, shard: dict[str, Tensor], state: dict[str, Tensor], done: Callable[[Any], None], modules: Any
     ) -> None:
-        """Write a layer in the background, then call `done(modules)`."""
+        """Write a layer in the background, then call `done(modules)`, in the order of the layers."""
+        before = list(self._writing)[-1:]
 
         def write(shard: dict[str, Tensor], state: dict[str, Tensor]) -> None:
             self._commit(index, shard, state, modules)
+            wait(before)
             done(modules)
 
         self._write_behind(write, shard, state)
 
     def _write_behind(self, write: Callable[..., None], *tensors: dict[str, Tensor]) -> None:
-        """Call `write` on another thread, with copies on the host. Only one such call waits in memory."""
+        """Call `write` on another thread, with copies on the host."""
         copies = [*map(_to_host, tensors)]
-        if self._plan.model.device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        self.flush()
+        self.flush(leave=self.behind - 1)
         self._writing.append(self.writers.submit(write, *copies))
 
-    def carry_over(self) -> None:
-        """Start copying the tensors outside the layers."""
-        self._carrying = self.writers.submit(self._carry_over)
+    def carry_over(self, shards: list[Callable[[], dict[str, Tensor]]]) -> None:
+        """Start writing the shards after the layers, given a way to read each."""
 
-    def _carry_over(self) -> None:
-        model = self._plan.model
-        parameters = {model.names.stored.get(name) for name in model.parameters}
-        for step, names in enumerate(self._plan.carried, len(self._plan.trees)):
-            if step not in self.records:
-                tensors = {name: model.checkpoint.tensors[name].read() for name in names}
-                require_finite({name: tensors[name] for name in names if name in parameters})
-                self._commit(step, tensors, {}, [])
-                del tensors
+        def carry(step: int) -> None:
+            self._commit(step, shards[step - self.layers](), {}, [])
+
+        steps = (step for step in range(self.layers, self._steps) if step not in self.records)
+        self._carrying = [self.carriers.submit(carry, step) for step in steps]
 
     def _commit(self, step: int, shard: dict[str, Tensor], state: dict[str, Tensor], modules: Any) -> None:
         files = {}
@@ -152,12 +154,13 @@ class Work:
         write_json(self.folder / f"step-{step}.json", record)
         self.records[step] = record
 
-    def flush(self, everything: bool = False) -> None:
-        """Wait for the layer being written, and raise whatever went wrong in the background."""
-        while self._writing:
-            self._writing.pop().result()
-        if self._carrying and (everything or self._carrying.done()):
-            self._carrying.result()
+    def flush(self, everything: bool = False, leave: int = 0) -> None:
+        """Wait for all but the last `leave` layers to be written, and raise what went wrong in the background."""
+        while len(self._writing) > leave:
+            self._writing.popleft().result()
+        for carrying in self._carrying:
+            if everything or carrying.done():
+                carrying.result()
 
     def save_snapshot(self, streams: list[Activations], batches: int, layer: int) -> None:
         """Not synced: its hashes show a damaged one, and then the finished layers are run again."""
@@ -177,7 +180,7 @@ class Work:
             record = _read(folder / "snapshot.json")
             if record.get("batch_tokens") == self.split.batch_tokens and _intact(folder, record):
                 for place, (hidden, batch) in enumerate(product(streams, range(batches))):
-                    hidden[batch] = read_state(folder, place, self._plan.model.device)
+                    hidden[batch] = read_state(folder, place, self.device)
                 return layer
         return 0
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
 
 from quantkit.errors import QuantkitError, gist, some
@@ -20,6 +21,12 @@ WEIGHT_FILES = (
     "model.safetensors*", "model-*.safetensors", "pytorch_model*", "consolidated*", "optimizer.pt", "*.h5",
     "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.ckpt", "*.mlmodel", "weight.bin",
 )  # fmt: skip
+# These describe the quantization of a source, and would contradict that of a result.
+QUANTIZATION_FILES = (
+    "quantize_config.json", "quant_config.json", "hf_quant_config.json", "quantization_config.json", "quant_log.csv",
+    "quantkit-recipe.yaml", "quantkit-report.json",
+)  # fmt: skip
+_FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -30,12 +37,19 @@ class Checkpoint:
     tensors: dict[str, Entry]
     shards: tuple[Path, ...]
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The type that loaders give the model, if the config says."""
+        configs = (self.config, self.config.get("text_config") or {})
+        name = next((each[key] for each in configs for key in ("dtype", "torch_dtype") if each.get(key)), None)
+        return _FLOATS.get(str(name).removeprefix("torch."))
+
     def other_files(self) -> tuple[list[Path], list[Path]]:
         """The side files and the copies of the weights, both relative to the folder."""
         side: list[Path] = []
         copies: list[Path] = []
         for path in files_in(self.folder):
-            if self.folder / path not in self.shards and str(path) not in (CONFIG, INDEX):
+            if self.folder / path not in self.shards and str(path) not in (CONFIG, INDEX, *QUANTIZATION_FILES):
                 (copies if is_weight_file(path) else side).append(path)
         return [path for path in side if not {".git", ".cache"} & set(path.parts)], copies
 

@@ -17,7 +17,13 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 
 from quantkit.errors import QuantkitError, UnsupportedModel, gist
@@ -197,6 +203,16 @@ class Conversions:
     def get_parameter(self, name: str) -> Tensor:
         """Stands in for the model's, which conversions ask for shapes."""
         return self.expected[name]
+
+
+def as_saved(model: Any, name: str, entry: Entry) -> dict[str, Entry]:
+    """What transformers makes of one of the model's tensors when it saves it."""
+
+    def revert(tensor: Tensor) -> dict[str, Tensor]:
+        return revert_weight_conversion(model, {name: tensor})
+
+    saved = revert(torch.empty(entry.shape, dtype=entry.dtype, device="meta"))
+    return {key: Derived(tuple(t.shape), t.dtype, (entry,), partial(_pick, revert, key)) for key, t in saved.items()}
 
 
 def _pick(convert: Callable[..., dict[str, Tensor]], name: str, *tensors: Tensor) -> Tensor:

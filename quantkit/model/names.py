@@ -5,14 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, some
 from quantkit.model import compat
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.experts import Experts
-from quantkit.model.shards import Derived, Joined
+from quantkit.model.shards import Joined, transposed
 
 _SPELLINGS = {"down_proj": ("gate_proj", "up_proj"), "w2": ("w1", "w3")}
 _FIRST_EXPERT = re.compile(rf"(.*)\.0\.({'|'.join(_SPELLINGS)})\.weight")
@@ -89,7 +88,7 @@ class Names:
                     self._join(f"{path}.{name}", leaf, tuple(tensor.shape))
                 elif entry := self.entries.pop(fused, None):
                     if leaf == "weight" and block.layout.transposed and len(entry.shape) == 3:
-                        entry = Derived((entry.shape[0], *entry.shape[:0:-1]), entry.dtype, (entry,), _transposed)
+                        entry = transposed(entry)
                     self.entries[f"{path}.{name}.{leaf}"] = entry
                     self.sources[f"{path}.{name}.{leaf}"] = self.sources.pop(fused)
                     self.stored.pop(fused, None)
@@ -157,7 +156,3 @@ class Names:
 def _block_of(key: str) -> str | None:
     match = re.fullmatch(r"(.*)\.\d+\.\w+\.(?:weight|bias)", key)
     return match and match[1]
-
-
-def _transposed(stack: Tensor) -> Tensor:
-    return torch.transpose(stack, 1, 2)

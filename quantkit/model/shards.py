@@ -84,6 +84,23 @@ class Joined(Entry):
         return whole
 
 
+def transposed(stack: Entry) -> Entry:
+    return Derived((stack.shape[0], *stack.shape[:0:-1]), stack.dtype, (stack,), lambda tensor: tensor.mT)
+
+
+def in_shards(sizes: dict[str, int], most: int = 1 << 30) -> list[list[str]]:
+    """The names, in order, in shards of at most `most` bytes, or of one name."""
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if not shards or size > room:
+            shards.append([])
+            room = most
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     try:
         save_file(tensors, path, metadata={"format": "pt"})
@@ -112,10 +129,16 @@ def list_shard(path: Path) -> dict[str, Entry]:
     }
 
 
+def _is_finite(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.float8_e4m3fn:  # which has only NaN, and few operations
+        return (tensor.view(torch.uint8) & 0x7F).amax() < 0x7F
+    return torch.stack([tensor.amin(), tensor.amax()]).isfinite().all()
+
+
 def not_finite(tensors: dict[str, Tensor]) -> list[str]:
     """Waits for the device only once."""
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()}
-    finite = [torch.stack(tensor.aminmax()).isfinite().all() for tensor in floats.values()]
+    finite = [_is_finite(tensor) for tensor in floats.values()]
     return [name for name, good in zip(floats, torch.stack(finite).tolist() if finite else [], strict=True) if not good]
 
 

@@ -5,7 +5,6 @@ state, and layer i leaves with its result. So every layer gets the masks and pos
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.experts import take_over
 from quantkit.model.handover import Handover, State
 from quantkit.model.names import Names, Part
+from quantkit.model.prefetch import Tensors, prefetched
 from quantkit.model.shards import Entry, not_finite, require_finite
 
 Weight = Any  # a tensor or, for a stack of experts, whatever gives their matrices one at a time
@@ -101,31 +101,15 @@ class StreamedModel:
     def reads_ahead(self) -> bool:
         return 8 * self.layer_bytes < total_memory(self.device)
 
-    def read_layers(self, indices: range) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        """Each layer's tensors, on the device. The next layer is read while the caller works on this one,
-        unless layers are very large. A layer's dict is emptied when the next is asked for."""
-        side = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        main = torch.cuda.current_stream(self.device) if side else None
+    def read_layer(self, index: int) -> Tensors:
+        tensors = {name: entry.read(self.device) for name, entry in self.layer_entries(index).items()}
+        checked = (name for name in tensors if self.path(index, name) in self.parameters)  # buffers may hold Inf
+        self._require_finite({self.path(index, name): tensors[name] for name in checked})
+        return tensors
 
-        def read(index: int) -> dict[str, Tensor]:
-            with torch.cuda.stream(side):
-                tensors = {name: entry.read(self.device) for name, entry in self.layer_entries(index).items()}
-                # Buffers may hold infinities on purpose.
-                checked = (name for name in tensors if self.path(index, name) in self.parameters)
-                self._require_finite({self.path(index, name): tensors[name] for name in checked})
-            if side and main:
-                side.synchronize()
-                for tensor in tensors.values():
-                    tensor.record_stream(main)
-            return tensors
-
-        with ThreadPoolExecutor(1) as reader:
-            ahead, early = None, self.reads_ahead
-            for index in indices:
-                tensors = (ahead or reader.submit(read, index)).result()
-                ahead = reader.submit(read, index + indices.step) if early and index != indices[-1] else None
-                yield index, tensors
-                tensors.clear()
+    def read_layers(self, indices: range) -> Iterator[tuple[int, Tensors]]:
+        """The next layer is read while the caller works on this one, unless layers are very large."""
+        return prefetched(self.read_layer, indices, self.device, int(self.reads_ahead))
 
     def _require_finite(self, tensors: dict[str, Tensor]) -> None:
         """The error names the tensor on disk, of which one in memory may have many."""

@@ -32,6 +32,10 @@ class Absorber:
         """From a factor for each of `channels` to one for each column."""
         return factors.unflatten(-1, (-1, self.run)).repeat_interleave(self.repeat, -2).flatten(-2)
 
+    def gathered(self, factors: Tensor) -> Tensor:
+        """The inverse of `spread`."""
+        return factors.unflatten(-1, (-1, self.repeat, self.run))[..., 0, :].flatten(-2)
+
     @property
     def offset(self) -> float:
         """What a norm adds to its weight before it multiplies."""

@@ -3,12 +3,12 @@
 Every tensor's first axis runs over B matrices that are solved side by side: many experts, or one Linear.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from quantkit.grids import IntGrid, Quantized
+from quantkit.grids import Grid, Quantized
 
 ROUNDED = "rounded to nearest: the Hessian has no factorization"
 
@@ -16,7 +16,11 @@ ROUNDED = "rounded to nearest: the Hessian has no factorization"
 @dataclass(frozen=True)
 class Treatment:
     method: str
-    grid: IntGrid
+    grid: Grid
+
+    @property
+    def rounds_to_nearest(self) -> bool:
+        return self.method in ("rtn", "fp8")
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,14 @@ class Problem:
 
     weight: Tensor  # [B, N, K]
     hessian: Tensor  # X'X, [B, K, K]
-    grid: IntGrid
+    grid: Grid
     damping: float
     # Given where the input has an absorber. It maps the wanted channel factors to ones that the absorber can hold.
     storable: Callable[[Tensor], Tensor] | None = None
     # What errors in the N outputs cost: a Hessian [N, N], or only its diagonal [N]. All matrices share it.
     outputs: Tensor | None = None
+    tokens: Tensor | None = None  # some rows of X, [B, T, K], if inputs are rounded too
+    linears: Sequence[slice] = (slice(None),)  # the rows of each Linear on disk
 
 
 @dataclass(frozen=True)

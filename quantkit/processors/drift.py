@@ -43,8 +43,8 @@ class Drift:
         self._of_outputs, (count, rows, columns) = of_outputs, weight.shape
         self._sums = weight.new_zeros(2, count, columns, rows if of_outputs else columns, dtype=torch.float32)
 
-    def add(self, half: int, x: Tensor, miss: Tensor, matrix: int = 0) -> None:
-        self._sums[half, matrix] += x.T @ miss
+    def add(self, half: int, x: Tensor, miss: Tensor) -> None:
+        self._sums[half] += x.T @ miss
 
     def correct(self, weight: Tensor, hessian: Tensor, most: float) -> tuple[Tensor, Tensor]:
         """The weights to aim at, in float32, and the strength that each matrix was moved with."""

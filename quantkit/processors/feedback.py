@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from quantkit import kernels
-from quantkit.grids import IntGrid
+from quantkit.grids import Grid
 from quantkit.hardware import tensor_cores
 from quantkit.processors.statistics import diagonal
 
@@ -44,18 +44,18 @@ def factorize(hessian: Tensor, order: Tensor, ridge: Tensor) -> tuple[Tensor, li
 
 
 def sweep_columns(
-    columns: Tensor, feedback: Tensor, group: Tensor, scales: Tensor, zeros: Tensor | None, grid: IntGrid
+    columns: Tensor, feedback: Tensor, group: Tensor, scales: Tensor, zeros: Tensor | None, grid: Grid
 ) -> Tensor:
     """Codes `[B, K, N]` for contiguous `columns [B, K, N]`, which turn into their errors block by block."""
     sweep = kernels.on(columns.device).sweep
     scales, zeros = scales.mT.contiguous(), None if zeros is None else zeros.mT.contiguous()
-    codes = torch.empty_like(columns, dtype=torch.int8)
+    codes = torch.empty_like(columns, dtype=grid.levels.dtype)
     with tensor_cores():
         for start in range(0, columns.shape[1], BLOCK):
             block = slice(start, start + BLOCK)
             carry = feedback[:, block, :start] @ columns[:, :start]
             sweep(
                 columns[:, block], carry, feedback[:, block, block], group[:, block], scales, zeros, codes[:, block],
-                grid.low, grid.high,
+                grid.levels,
             )  # fmt: skip
     return codes

@@ -7,11 +7,11 @@ With `H = R R'` and R upper triangular, the output error is `|(W - Q) R|^2`. Col
 import torch
 from torch import Tensor
 
-from quantkit.grids import IntGrid, Quantized
+from quantkit.grids import Quantized
 from quantkit.processors import ROUNDED, Problem, Solution
 from quantkit.processors.balance import balance_channels, balance_groups
 from quantkit.processors.feedback import factorize, pick, sweep_columns
-from quantkit.processors.rtn import rtn, search_scales
+from quantkit.processors.rtn import choose_scales, rtn
 from quantkit.processors.statistics import diagonal
 from quantkit.processors.two_sided import group_order, round_two_sided
 
@@ -24,7 +24,8 @@ SHRINKAGE = 0.1
 def gptq(problem: Problem, effort: str | None) -> Solution:
     hessian, grid, outputs = problem.hessian, problem.grid, problem.outputs
     energy, groups = diagonal(hessian), grid.groups(hessian.shape[-1])
-    order = group_order(energy, groups) if effort == "best" else energy.argsort(descending=True, stable=True)
+    two_sided = effort == "best" and grid.block_rows == 1  # it chooses each row's scales as it goes
+    order = group_order(energy, groups) if two_sided else energy.argsort(descending=True, stable=True)
     mean, own = energy.mean(1, keepdim=True), (0.0 if effort == "fast" else SHRINKAGE) * energy
     ridge = problem.damping * mean + own
     root, failed = factorize(hessian, order, ridge)
@@ -39,29 +40,28 @@ def gptq(problem: Problem, effort: str | None) -> Solution:
     importance, balance = (energy + ridge).clamp_(min=1e-30), None
     if problem.storable is not None:
         pivots = torch.empty_like(energy).scatter_(1, order, diagonal(root)).square_()
-        if effort == "fast":
-            wanted = balance_channels(weight, pivots)
-        else:
-            costs = outputs.diagonal() if outputs is not None and outputs.ndim == 2 else outputs
-            wanted = balance_groups(weight, pivots, groups, costs)
-        balance = problem.storable(wanted)
+        quick = effort == "fast" and problem.tokens is None
+        balance = problem.storable(
+            balance_channels(weight, pivots) if quick else balance_groups(problem, weight, pivots)
+        )
         weight *= balance[:, None]
         root /= balance.gather(1, order)[:, None]
         importance /= balance.square()
-    if effort == "best":
-        quantized = round_two_sided(weight, root, order, outputs, grid)
+    if two_sided:
+        quantized = grid.in_units(weight, lambda scaled: round_two_sided(scaled, root, order, outputs, grid))
     else:
-        quantized = _round(weight, root, order, importance, grid)
+        quantized = grid.in_units(weight, lambda scaled: _round(problem, scaled, root, order, importance))
     if failed:
-        quantized[failed] = rtn(problem.weight[failed], grid)
+        quantized[failed] = rtn(problem.weight[failed], grid, problem.linears)
         if balance is not None:
             balance[failed] = 1
     return Solution(quantized, balance, fallbacks | dict.fromkeys(failed, ROUNDED))
 
 
-def _round(weight: Tensor, root: Tensor, order: Tensor, importance: Tensor, grid: IntGrid) -> Quantized:
+def _round(problem: Problem, weight: Tensor, root: Tensor, order: Tensor, importance: Tensor) -> Quantized:
     """With scales fixed beforehand, which leaves the order of the columns free. Uses up `weight` and `root`."""
-    scales, zeros = search_scales(weight, importance / importance.mean(1, keepdim=True), grid)
+    grid = problem.grid
+    scales, zeros = choose_scales(weight, grid, problem.linears, importance / importance.mean(1, keepdim=True))
     feedback = root.div_(diagonal(root).clone()[..., None])
     count, rows, width = weight.shape
     places = (order + width * torch.arange(count, device=order.device)[:, None]).flatten()

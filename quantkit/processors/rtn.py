@@ -1,32 +1,54 @@
 """Round to nearest, and the choice of scales that every processor starts from."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool2d
 
 from quantkit import kernels
-from quantkit.grids import IntGrid, Quantized
+from quantkit.grids import Grid, Quantized
 
 
-def search_scales(weight: Tensor, importance: Tensor, grid: IntGrid) -> tuple[Tensor, Tensor | None]:
-    """For each group, the scale and zero point `[B, N, G]` with the least squared error, weighted by column."""
-    ratios = grid.search_ratios()
+def choose_scales(
+    weight: Tensor, grid: Grid, linears: Sequence[slice], importance: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Each group's scale and zero point `[B, N, G]`: those with the least squared error, weighted by column.
+
+    Without such weights, only 4-bit floats are searched. Other grids would clip what matters, and measure worse.
+    """
+    if grid.block_rows != 1:
+        return _shared_scales(weight, grid, linears), None
+    if importance is None and grid.floating and grid.bits == 4:
+        importance = torch.ones(weight.shape[::2], device=weight.device)
+    ratios = [1.0] if importance is None else grid.search_ratios()
     scales, zeros = [], []
     # Small groups have more candidates than weights, so bound how many exist at once.
     for part in weight.split(max(1, (1 << 25) // (len(ratios) * len(weight) * grid.groups(weight.shape[2]))), 1):
         scale, zero = grid.candidates(part, ratios)
-        best = kernels.on(weight.device).best_scales(part, importance, scale, zero, grid.low, grid.high)[None]
-        scales.append(scale.gather(0, best)[0])
+        if len(ratios) > 1:
+            best = kernels.on(weight.device).best_scales(part.float(), importance, scale, zero, grid.levels)[None]
+            scale, zero = scale.gather(0, best), None if zero is None else zero.gather(0, best)
+        scales.append(scale[0])
         if zero is not None:
-            zeros.append(zero.gather(0, best)[0])
+            zeros.append(zero[0])
     return torch.cat(scales, 1), torch.cat(zeros, 1) if zeros else None
 
 
-def rtn(weight: Tensor, grid: IntGrid) -> Quantized:
-    """Each weight at its nearest code, with scales that cover their groups' whole range.
+def _shared_scales(weight: Tensor, grid: Grid, linears: Sequence[slice]) -> Tensor:
+    """Blocks start afresh in each Linear. A scale for the whole tensor serves them all, since engines join them."""
+    scales, columns = grid.candidates(weight, [1.0])[0][0], weight.shape[2]
+    for rows in linears if grid.block_rows else [slice(None)]:
+        height = scales[:, rows].shape[1]
+        tiles = max_pool2d(scales[:, rows], (grid.block_rows or height, grid.runs(columns)), ceil_mode=True)
+        scales[:, rows] = grid.spread(tiles, height, columns)
+    return scales
 
-    Searching the scales without data clips weights that matter, and measures worse.
-    """
-    weight = weight.float()
-    scales, zeros = grid.candidates(weight, [1.0])
-    scale, zero = scales[0], None if zeros is None else zeros[0]
-    return grid.store(grid.round(weight, scale, zero), scale, zero)
+
+def round_with(weight: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None) -> Quantized:
+    return grid.store(kernels.on(weight.device).nearest_codes(weight, scales, zeros, grid.levels), scales, zeros)
+
+
+def rtn(weight: Tensor, grid: Grid, linears: Sequence[slice] = (slice(None),)) -> Quantized:
+    """Each weight at its nearest code. `linears` gives the rows of each Linear on disk."""
+    return grid.in_units(weight, lambda scaled: round_with(scaled, grid, *choose_scales(scaled, grid, linears, None)))

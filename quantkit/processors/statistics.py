@@ -23,6 +23,11 @@ class Hessian:
         return hessian.add_(hessian.tril(-1).mT)
 
 
+def sample_step(tokens: int, wanted: int = 2048) -> int:
+    """To take about `wanted` of the tokens. It is odd, so that it does not keep to a few positions in the rows."""
+    return tokens // wanted | 1
+
+
 def diagonal(stack: Tensor) -> Tensor:
     return stack.diagonal(dim1=-2, dim2=-1)
 
@@ -49,5 +54,7 @@ def steady(hessian: Tensor, tokens: Tensor) -> Tensor:
 
 def energy(matrix: Tensor, hessian: Tensor | None) -> Tensor:
     """For each row m, `|X m|^2`, or `|m|^2` without a Hessian."""
+    if hessian is None:
+        return torch.linalg.vector_norm(matrix, dim=-1).square_()
     with tensor_cores():
-        return (matrix.square() if hessian is None else (matrix @ hessian).mul_(matrix)).sum(-1)
+        return (matrix @ hessian).mul_(matrix).sum(-1)

@@ -8,8 +8,9 @@ a time: every candidate scale is swept, and the one with the least loss stays.
 import torch
 from torch import Tensor
 
-from quantkit.grids import IntGrid, Quantized
+from quantkit.grids import Grid, Quantized
 from quantkit.hardware import tensor_cores
+from quantkit.kernels.levels import widened
 from quantkit.processors.feedback import factorize, pick, sweep_columns
 from quantkit.processors.statistics import diagonal
 
@@ -25,7 +26,7 @@ def group_order(energy: Tensor, groups: int) -> Tensor:
     return (among[..., None] * within.shape[2] + pick(within, among)).flatten(1)
 
 
-def round_two_sided(weight: Tensor, root: Tensor, order: Tensor, outputs: Tensor | None, grid: IntGrid) -> Quantized:
+def round_two_sided(weight: Tensor, root: Tensor, order: Tensor, outputs: Tensor | None, grid: Grid) -> Quantized:
     """`root` factorizes the inputs' Hessian in `order`, which comes from `group_order`."""
     sweeper = _GroupSweep(root, grid)
     rows, size, feedback = _slices(weight, outputs)
@@ -71,7 +72,7 @@ def _between_blocks(root: Tensor, size: int) -> Tensor:
 
 
 class _GroupSweep:
-    def __init__(self, root: Tensor, grid: IntGrid) -> None:
+    def __init__(self, root: Tensor, grid: Grid) -> None:
         self.grid, self.size = grid, grid.group_size or root.shape[1]
         self.ratios = torch.tensor(grid.search_ratios(), device=root.device)
         self.blocks = [slice(start, start + self.size) for start in range(0, root.shape[1], self.size)]
@@ -98,9 +99,9 @@ class _GroupSweep:
             tried = sweep_columns(trials, within, self.one_group, scale, zero, self.grid)
             losses = (root @ trials).square_().sum(1)
             best = places.add(losses.view(count, -1, rows).min(1, keepdim=True).indices, alpha=rows)
-            codes.append(tried.gather(2, best.expand(-1, self.size, -1)))
+            codes.append(tried.view(torch.int8).gather(2, best.expand(-1, self.size, -1)).view(tried.dtype))
             scales.append(scale.gather(1, best.mT))
-            errors[:, block].addcmul_(codes[-1], scales[-1].mT, value=-1)
+            errors[:, block].addcmul_(widened(codes[-1]), scales[-1].mT, value=-1)
             if zero is not None:
                 zeros.append(zero.gather(1, best.mT))
                 errors[:, block].addcmul_(zeros[-1].mT, scales[-1].mT)

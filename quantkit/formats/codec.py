@@ -1,0 +1,218 @@
+"""Codecs: from the codes and scales of one Linear to named tensors, and back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quantkit import kernels
+from quantkit.grids import Grid, Quantized
+from quantkit.kernels.levels import FP8
+from quantkit.kernels.twins import unpack
+from quantkit.model.shards import Entry
+
+Shape = tuple[int, ...]  # rows and columns. A stack of matrices, which is only ever read, has more before them
+
+
+@dataclass(frozen=True)
+class Linear:
+    """All that a format stores of a Linear but its bias."""
+
+    weight: Quantized
+    input_scale: Tensor | None = None  # it multiplies, however it is stored
+    input_zero: Tensor | None = None
+    groups: Tensor | None = None  # each column's, if they are shuffled
+
+    def dequantize(self) -> Tensor:
+        weight = self.weight
+        if self.groups is not None:
+            zeros = None if weight.zeros is None else weight.zeros[:, self.groups]
+            weight = replace(weight, scales=weight.scales[:, self.groups], zeros=zeros)
+        return weight.dequantize()
+
+
+@dataclass(frozen=True)
+class Codec(ABC):
+    """Its text fields are the last parts of tensors' names."""
+
+    grid: Grid
+    codes: str = "weight"
+    scale: str = "weight_scale"
+    groups: str = "weight_g_idx"
+
+    @abstractmethod
+    def shape(self, entry: Callable[[str], Entry]) -> Shape:
+        """Of the weight, given a way to look up its tensors."""
+
+    @abstractmethod
+    def layout(self, shape: Shape) -> dict[str, Entry]:
+        """The tensors that `encode` gives and `decode` takes."""
+
+    @abstractmethod
+    def encode(self, linear: Linear) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape) -> Linear: ...
+
+    def inputs(self, tensors: Mapping[str, Entry]) -> tuple[Tensor | None, Tensor | None]:
+        """The static scale and zero point of the inputs, without reading the weight."""
+        return None, None
+
+    def is_offset(self, tensors: Mapping[str, Entry], shape: Shape) -> bool:
+        """Whether any zero point is off the middle of the codes."""
+        return not self.grid.symmetric
+
+    def is_shuffled(self, groups: Tensor) -> bool:
+        return bool((groups != self._adjacent(len(groups), groups.device)).any())
+
+    def _adjacent(self, columns: int, device: torch.device) -> Tensor:
+        return torch.arange(columns, dtype=torch.int32, device=device) // (self.grid.group_size or columns)
+
+    def _linear(self, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None) -> Linear:
+        """From a scale and a zero point for each tile."""
+        rows, columns = codes.shape[-2:]
+        if groups is not None and self.is_shuffled(groups):
+            return Linear(Quantized(codes, scales, zeros), groups=groups)
+        zeros = None if zeros is None else self.grid.spread(zeros, rows, columns)
+        return Linear(Quantized(codes, self.grid.spread(scales, rows, columns), zeros))
+
+    def _tiles(self, linear: Linear) -> tuple[Tensor, Tensor, Tensor]:
+        """The inverse of `_linear`: scales, zero points and groups, with the last two filled in."""
+        weight, columns = linear.weight, linear.weight.codes.shape[1]
+        zeros = torch.zeros_like(weight.scales, dtype=torch.int8) if weight.zeros is None else weight.zeros
+        if linear.groups is not None:
+            return weight.scales, zeros, linear.groups
+        scales, zeros = (self.grid.gathered(each, columns) for each in (weight.scales, zeros))
+        return scales, zeros, self._adjacent(columns, scales.device)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    return kernels.on(codes.device).pack(codes, bits)
+
+
+def _to_nibbles(codes: Tensor) -> Tensor:
+    """E2M1, two to a byte. Without its sign and last two bits, E4M3 has 12 for 0.5, and 14 to 19 for 1 to 6."""
+    bits = codes.view(torch.uint8)
+    top = (bits & 0x7F) >> 2
+    nibbles = (top.clamp(min=13) - 12).minimum(top) | (bits >> 4 & 8)
+    return pack(nibbles.view(torch.int8) - 8, 4).view(torch.uint8)
+
+
+def _from_nibbles(packed: Tensor) -> Tensor:
+    packed = packed.view(torch.uint8)
+    nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    size = nibbles & 7
+    return ((size + 12).minimum(size * 12) << 2 | (nibbles & 8) << 4).view(FP8)
+
+
+@dataclass(frozen=True)
+class Plain(Codec):
+    """The weight as `[N, K]`, or two E2M1 codes to a byte, beside its scales. Formats differ in these fields."""
+
+    zero: str = "weight_zero_point"
+    unit: str = "weight_global_scale"
+    input_scale: str = "input_scale"
+    input_zero: str = "input_zero_point"
+    scale_dtype: torch.dtype = torch.float32  # uint8 holds exponents
+    scale_axes: str = "NG"  # each is N, G or 1
+    scalar: Shape = ()
+    divides: bool = False  # by the units of weights and inputs
+
+    @property
+    def _nibbles(self) -> bool:
+        return self.grid.floating and self.grid.bits == 4
+
+    def shape(self, entry: Callable[[str], Entry]) -> Shape:
+        *rows, columns = entry(self.codes).shape
+        return *rows, columns * (1 + self._nibbles)
+
+    def layout(self, shape: Shape) -> dict[str, Entry]:
+        grid, (*stack, rows, columns) = self.grid, shape
+        sizes = dict(zip("NG1", (*grid.tiles(rows, columns), 1), strict=True))
+        tiles = (*stack, *map(sizes.__getitem__, self.scale_axes))
+        codes = Entry((*stack, rows, columns // 2), torch.uint8) if self._nibbles else Entry(shape, grid.levels.dtype)
+        wanted = (
+            (True, self.codes, codes),
+            (True, self.scale, Entry(tiles, FP8 if grid.scale_format == "e4m3" else self.scale_dtype)),
+            (not grid.symmetric, self.zero, Entry(tiles, torch.int8)),
+            (grid.scale_format == "e4m3", self.unit, Entry(self.scalar, torch.float32)),
+            (grid.shuffled, self.groups, Entry((columns,), torch.int32)),
+            (grid.has_static_inputs, self.input_scale, Entry(self.scalar, torch.float32)),
+            (
+                grid.inputs and grid.inputs.static and not grid.inputs.symmetric,
+                self.input_zero,
+                Entry((1,), torch.int8),
+            ),
+        )
+        return {leaf: entry for present, leaf, entry in wanted if present}
+
+    def _inverted(self, unit: Tensor) -> Tensor:
+        """In float64, so that twice gives the same float32."""
+        return unit.double().reciprocal() if self.divides else unit
+
+    def _write(self, codes: Tensor, zeros: Tensor) -> dict[str, Tensor]:
+        return {self.codes: _to_nibbles(codes) if self._nibbles else codes, self.zero: zeros}
+
+    def _read(self, tensors: Mapping[str, Tensor], shape: Shape) -> tuple[Tensor, Tensor | None]:
+        return _from_nibbles(tensors[self.codes]) if self._nibbles else tensors[self.codes], tensors.get(self.zero)
+
+    def encode(self, linear: Linear) -> dict[str, Tensor]:
+        weight, (scales, zeros, groups) = linear.weight, self._tiles(linear)
+        layout = self.layout(weight.codes.shape)
+        if layout[self.scale].dtype == torch.uint8:
+            scales = scales.float().view(torch.int32) >> 23
+        tensors = self._write(weight.codes, zeros) | {self.scale: scales, self.groups: groups}
+        if weight.units is not None:
+            tensors[self.unit] = self._inverted(weight.units[0])
+        if linear.input_scale is not None:
+            tensors[self.input_scale] = self._inverted(linear.input_scale)
+        if linear.input_zero is not None:
+            tensors[self.input_zero] = linear.input_zero
+        return {leaf: tensors[leaf].reshape(entry.shape).to(entry.dtype) for leaf, entry in layout.items()}
+
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape) -> Linear:
+        tiles = (*shape[:-2], *self.grid.tiles(*shape[-2:]))
+        (codes, zeros), scales = self._read(tensors, shape), tensors[self.scale].reshape(tiles)
+        if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
+            scales = (scales.view(torch.uint8).int() << 23).view(torch.float32).clamp_(min=2.0**-127)
+        zeros = None if zeros is None else zeros.reshape(tiles)
+        linear = self._linear(codes, scales.to(self.grid.dtype), zeros, tensors.get(self.groups))
+        if self.unit in tensors:
+            units = self._inverted(tensors[self.unit]).reshape(1, 1).repeat(shape[0], 1)
+            linear = replace(linear, weight=replace(linear.weight, units=units))
+        scale = self._inverted(tensors[self.input_scale]) if self.input_scale in tensors else None
+        return replace(linear, input_scale=scale, input_zero=tensors.get(self.input_zero))
+
+    def inputs(self, tensors: Mapping[str, Entry]) -> tuple[Tensor | None, Tensor | None]:
+        scale, zero = (
+            tensors[leaf].read() if leaf in tensors else None for leaf in (self.input_scale, self.input_zero)
+        )
+        return None if scale is None else self._inverted(scale), zero
+
+
+@dataclass(frozen=True)
+class Packed(Plain):
+    """Integers as streams of bits along each row, and their zero points as streams along each column."""
+
+    codes: str = "weight_packed"
+    size: str = "weight_shape"
+
+    def shape(self, entry: Callable[[str], Entry]) -> Shape:
+        return tuple(entry(self.size).read().flatten().tolist())
+
+    def layout(self, shape: Shape) -> dict[str, Entry]:
+        rows, columns = (-(-size * self.grid.bits // 32) for size in shape)
+        layout = super().layout(shape) | {self.codes: Entry((shape[0], columns), torch.int32)}
+        if self.zero in layout:
+            layout[self.zero] = Entry((rows, self.grid.tiles(*shape)[1]), torch.int32)
+        return layout | {self.size: Entry((2,), torch.int64)}
+
+    def _write(self, codes: Tensor, zeros: Tensor) -> dict[str, Tensor]:
+        tensors = {self.codes: pack(codes, self.grid.bits), self.size: torch.tensor(codes.shape)}
+        return tensors if self.grid.symmetric else tensors | {self.zero: pack(zeros.T.contiguous(), self.grid.bits).T}
+
+    def _read(self, tensors: Mapping[str, Tensor], shape: Shape) -> tuple[Tensor, Tensor | None]:
+        zeros = unpack(tensors[self.zero].T, self.grid.bits, shape[0]).T if self.zero in tensors else None
+        return unpack(tensors[self.codes], self.grid.bits, shape[1]), zeros

@@ -1,0 +1,170 @@
+"""What a checkpoint holds, whichever tool wrote it: its quantized Linears, its cache's scales and all the rest."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError, gist
+from quantkit.formats import every_format, modelopt
+from quantkit.formats.codec import Codec, Linear, Shape
+from quantkit.formats.format import Config, Format, Unreadable
+from quantkit.formats.gptq import CODES
+from quantkit.grids import Grid
+from quantkit.kernels.levels import FP8
+from quantkit.model.checkpoint import Checkpoint, read_json
+from quantkit.model.shards import Derived, Entry, require_finite
+
+# Files in which older tools keep the config, and the method that each implies.
+SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", modelopt.SIDE_FILE: "modelopt"}
+_KEYS = ("quantization_config", "compression_config")
+_CACHE_SCALE = re.compile(r"(.*?)(?:\.\w+_proj)?\.([kv])_scale")
+_OF_CODES = re.compile(r"(.*)\.(weight_(packed|scale\w*|global_scale|shape)|qweight|qzeros)")
+_UNUSED = ("weight_zero_point", "input_zero_point", "input_scale", "input_global_scale")  # tools leave these behind
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A quantized Linear that has not been read yet."""
+
+    module: str
+    codec: Codec
+    shape: Shape
+    entries: dict[str, Entry]
+
+    def decode(self, *stored: Tensor) -> Linear:
+        """From what its entries hold."""
+        codec, tensors = self.codec, dict(zip(self.entries, stored, strict=True))
+        groups, count = tensors.get(codec.groups), codec.grid.tiles(*self.shape[-2:])[1]
+        if groups is not None and not ((groups >= 0) & (groups < count)).all():
+            raise QuantkitError(f"{self.module}.{codec.groups} names groups outside the {count} that have scales.")
+        linear = codec.decode(tensors, self.shape)
+        weight = linear.weight
+        numbers = {codec.codes: weight.codes, codec.scale: weight.scales, "weight_global_scale": weight.units}
+        require_finite({f"{self.module}.{leaf}": tensor for leaf, tensor in numbers.items() if tensor is not None})
+        return linear
+
+    def dense(self, dtype: torch.dtype, transposed: bool) -> Entry:
+        def compute(*stored: Tensor) -> Tensor:
+            weight = self.decode(*stored).dequantize().to(dtype)
+            return weight.T if transposed else weight
+
+        return Derived(self.shape[:: -1 if transposed else 1], dtype, tuple(self.entries.values()), compute)
+
+
+@dataclass(frozen=True)
+class Contents:
+    rest: Checkpoint  # the other tensors, and the config without its quantization
+    format: Format | None = None
+    linears: dict[str, Coded] = field(default_factory=dict)  # by name on disk
+    cache: Grid | None = None
+    cache_scales: dict[str, dict[str, Entry]] = field(default_factory=dict)  # each attention's "k" and "v"
+
+    @property
+    def grids(self) -> dict[str, Grid]:
+        return {module: coded.codec.grid for module, coded in self.linears.items()}
+
+    def transposed(self, module: str) -> bool:
+        """GPTQ treats GPT-2's Conv1D weights, and embeddings, as the Linears that they are the transposes of."""
+        coded, leaf = self.linears[module], module.rpartition(".")[2]
+        conv = self.rest.config.get("model_type") == "gpt2" and leaf.startswith("c_")
+        table = re.search("embed|wte", leaf) and coded.shape[1] == self.rest.config.get("vocab_size")
+        return coded.codec.codes == CODES and bool(conv or table)
+
+    def dense(self, dtype: torch.dtype | None = None) -> Checkpoint:
+        """The checkpoint with each weight decoded as it is read, by default to the model's own type."""
+        dtype = dtype or self.rest.dtype or torch.bfloat16
+        decoded = {
+            module + ".weight" * (len(coded.shape) == 2): coded.dense(dtype, self.transposed(module))
+            for module, coded in self.linears.items()
+        }
+        return replace(self.rest, tensors=self.rest.tensors | decoded)
+
+
+def read_contents(checkpoint: Checkpoint) -> Contents:
+    """Checks that every quantized Linear has all its tensors, in the shapes that the config implies."""
+    declared, config = _declared(checkpoint)
+    if not declared:
+        return Contents(checkpoint)
+    try:
+        format = next((each for each in every_format().values() if each.reads(declared)), None)
+        if format is None:
+            raise Unreadable(f"the method {declared.get('quant_method')}")
+        format = format.as_stored(checkpoint.tensors)
+        tensors = dict(format.scattered(checkpoint.tensors))
+        codecs = dict(format.read(declared, tensors))
+        found = list(filter(None, map(_CACHE_SCALE.fullmatch, tensors)))
+        cache = format.cache(declared, any(tensors[match[0]].numel == 1 for match in found))
+    except Unreadable as error:
+        raise QuantkitError(f"quantkit cannot read {checkpoint.name}, which is quantized with {error}.") from None
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise QuantkitError(
+            f"The quantization config of {checkpoint.name} is incomplete or malformed: {gist(error)}."
+        ) from None
+    scales: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for match in found if cache else ():
+        scales[match[1]][match[2]] = tensors.pop(match[0])
+    linears = {module: _take(checkpoint.name, module, codec, tensors) for module, codec in codecs.items()}
+    for name, entry in tensors.items():
+        module, _, leaf = name.rpartition(".")
+        if (module in linears and leaf != "bias") or entry.dtype == FP8:
+            raise QuantkitError(
+                f"{checkpoint.name} has the tensor {name}, which its quantization config does not explain."
+            )
+        if _OF_CODES.fullmatch(name):
+            raise QuantkitError(f"{checkpoint.name} lacks {module}'s codes, which {name} belongs to. Copy it again.")
+    for attention, pair in scales.items():
+        for kind in {"k", "v"} - pair.keys():
+            raise QuantkitError(f"{checkpoint.name} lacks {attention}.{kind}_scale. Copy the whole model again.")
+    rest = replace(checkpoint, config=config, tensors=tensors)
+    return Contents(rest, format, linears, cache, dict(scales))
+
+
+def _declared(checkpoint: Checkpoint) -> tuple[Config, Config]:
+    """The quantization config, wherever it is, and the model's without it."""
+    config, inner = dict(checkpoint.config), checkpoint.config.get("text_config")
+    places = [config]
+    if isinstance(inner, dict) and inner.keys() & _KEYS:
+        config["text_config"] = dict(inner)
+        places.append(config["text_config"])
+    for declared in filter(None, [place.pop(key, None) for place in places for key in _KEYS]):
+        return declared if isinstance(declared, dict) else {"quant_method": declared}, config
+    coded = any(entry.dtype == FP8 or name.endswith(CODES) for name, entry in checkpoint.tensors.items())
+    for name, method in SIDE_CONFIGS.items():
+        if coded and (checkpoint.folder / name).is_file():
+            return {"quant_method": method} | read_json(checkpoint.folder / name), config
+    return {}, config
+
+
+def _take(model: str, module: str, codec: Codec, tensors: dict[str, Entry]) -> Coded:
+    """Move a Linear's tensors out of `tensors`."""
+    try:
+        shape = codec.shape(lambda leaf: tensors[f"{module}.{leaf}"])
+        layout = codec.layout(shape)
+    except KeyError as error:
+        raise QuantkitError(f"{model} lacks {error.args[0]}. Copy the whole model again.") from None
+    except ValueError:
+        raise QuantkitError(f"{module}.{codec.codes} does not hold a matrix. Copy the model again.") from None
+    entries = {}
+    for leaf, wanted in layout.items():
+        if (entry := tensors.pop(name := f"{module}.{leaf}", None)) is None:
+            raise QuantkitError(f"{model} lacks {name}. Copy the whole model again.")
+        if [size for size in entry.shape if size != 1] != [size for size in wanted.shape if size != 1]:
+            raise QuantkitError(f"{name} has shape {entry.shape}, but its weight and the config imply {wanted.shape}.")
+        if not _serves_as(entry.dtype, wanted.dtype, leaf == codec.scale):
+            raise QuantkitError(f"{name} is stored as {entry.dtype}, but the config implies {wanted.dtype}.")
+        entries[leaf] = entry
+    for leaf in _UNUSED:
+        tensors.pop(f"{module}.{leaf}", None)
+    if (dtype := entries[codec.scale].dtype).itemsize > 1:
+        codec = replace(codec, grid=replace(codec.grid, dtype=dtype))
+    return Coded(module, codec, shape, entries)
+
+
+def _serves_as(dtype: torch.dtype, wanted: torch.dtype, is_scale: bool) -> bool:
+    wide = (torch.float16, torch.bfloat16, torch.float32)
+    scales = (*wide, torch.uint8, torch.float8_e8m0fnu) if is_scale else wide
+    alike = (scales, (torch.int8, torch.uint8), (torch.int32, torch.int64))
+    return dtype == wanted or any(dtype in kind and wanted in kind for kind in alike)

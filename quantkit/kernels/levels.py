@@ -1,0 +1,53 @@
+"""The numbers that a code can stand for: integers, or floats with a few bits of mantissa.
+
+Integer codes are held as int8. Float codes are held as E4M3, which has every value of E2M1 too.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+
+
+class Levels(NamedTuple):
+    low: float
+    high: float
+    mantissa: int = 0  # 0 for integers
+    normal: float = 1.0  # below this a float's steps get no finer
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return FP8 if self.mantissa else torch.int8
+
+    def nearest_(self, x: Tensor, zeros: Tensor | None = None) -> Tensor:
+        """The float32 `x`, in place, at the nearest `code - zero`. It saturates, and ties go to the even code."""
+        if not self.mantissa:
+            bounds: Any = (self.low, self.high) if zeros is None else (self.low - zeros, self.high - zeros)
+            return x.clamp_(*bounds).round_()
+        # Adding a number whose last bit is one step pushes the finer bits out.
+        exponent = (x.clamp_(self.low, self.high).view(torch.int32) & 0x7F800000).view(torch.float32)
+        large = exponent.clamp_(min=self.normal).mul_(1.5 * 2 ** (23 - self.mantissa))
+        return x.add_(large).sub_(large)
+
+    def codes(self, values: Tensor) -> Tensor:
+        """Float32 values that are levels already, as codes."""
+        if not (self.mantissa and values.is_cpu):
+            return values.to(self.dtype)
+        halves = (values * 2.0**-8).half().view(torch.int16).bitwise_right_shift_(7)
+        return ((halves >> 1) & 0x80).bitwise_or_(halves).to(torch.uint8).view(FP8)
+
+
+E4M3, E2M1 = Levels(-448.0, 448.0, 3, 2.0**-6), Levels(-6.0, 6.0, 1)
+
+
+def widened(codes: Tensor) -> Tensor:
+    """Codes as float32.
+
+    A CPU casts E4M3 one number at a time. Its bits are those of a float16 that is 2^8 times smaller, less one 0.
+    """
+    if not (codes.dtype == FP8 and codes.is_cpu):
+        return codes.float()
+    halves = codes.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return halves.view(torch.float16).float().mul_(2.0**8)

@@ -1,0 +1,62 @@
+"""What `quantize` and `convert` share: check, resume or begin, run, publish."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantkit import __version__, kernels
+from quantkit.hardware import working_on
+from quantkit.loopers.files import hashing
+from quantkit.loopers.output import REPORT, check_output, check_space, publish
+from quantkit.loopers.work import Work, only_cleanup_left, open_work
+from quantkit.model.checkpoint import CONFIG, Checkpoint, read_json
+from quantkit.progress import Progress
+
+
+@dataclass(frozen=True)
+class Job:
+    summary: dict[str, Any]  # the part of the report that is known beforehand
+    identity: dict[str, dict[str, Any]]  # what must be the same for a run to go on from another's work
+    layers: int  # the first shards
+    shards: int
+    disk_bytes: int
+    configs: dict[str, Any]  # the content of config.json and the like, by file name
+    run: Callable[[Work], dict[str, Any]]  # writes the shards, and gives the rest of the report
+
+
+def run_job(
+    source: Checkpoint, folder: Path, device: torch.device, force: bool, progress: Progress, prepare: Callable[[], Job]
+) -> dict[str, Any]:
+    started = time.perf_counter()
+    check_output(folder, source.folder, force)
+    progress.stage("Checking", 0, 1)
+    with working_on(device):
+        with hashing([source.folder / CONFIG, *source.shards]) as hashes:
+            job = prepare()
+            check_space(folder, source, job.disk_bytes)
+            identity = {"quantkit": {"version": __version__}, **job.identity, "source": hashes()}
+        with open_work(folder, job.layers, job.shards, device, identity, restart=force) as work:
+            if only_cleanup_left(folder):
+                report = read_json(folder / REPORT)
+            else:
+                summary = job.summary | _machine(device) | {"resumed_layers": work.finished_layers()}
+                progress.planned(summary | {"output": str(folder)})
+                outcome = job.run(work)
+                check_output(folder, source.folder, force)
+                report = summary | {"seconds": time.perf_counter() - started} | outcome
+                report = publish(folder, source, job.configs, work, report)
+            work.remove()
+    return report | {"output": str(folder)}
+
+
+def _machine(device: torch.device) -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "kernels": kernels.on(device).NAME,
+        "versions": {"quantkit": __version__, **{name: version(name) for name in ("torch", "transformers")}},
+    }

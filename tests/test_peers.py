@@ -1,0 +1,75 @@
+"""On request, GPTQModel, llm-compressor, AutoRound and ModelOpt read what we write, and we read what they write."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import reader
+import shrink
+import tiny
+import torch
+
+import quantkit
+
+SCRIPT = Path(__file__).with_name("peer.py")
+MIXED = [{"match": "self_attn", "layers": 0, "bits": 8, "group_size": 64}, {"match": "mlp", "layers": 1, "skip": True}]
+OURS = [
+    *({"format": "gptq", "bits": bits} for bits in (2, 3, 4, 8)),
+    *({"format": "gptq-v2", "bits": bits, "symmetric": False} for bits in (2, 3, 4, 8)),
+    {"format": "gptq", "group_size": -1},
+    {"format": "gptq", "rules": MIXED},
+    {"format": "gptq", "rules": [{"match": "down_proj", "skip": True}]},
+    {"format": "awq"},
+    {"format": "awq", "symmetric": False, "method": "awq", "rules": [{"match": "down_proj", "skip": True}]},
+    *(
+        {"format": "modelopt", "scheme": each}
+        for each in ("fp8", "fp8-tensor", "fp8-block", "mxfp8", "nvfp4", "nvfp4a16")
+    ),
+]
+
+
+@pytest.fixture
+def peer(request):
+    if not (python := request.config.getoption("peer_python")):
+        pytest.skip("needs --peer-python")
+
+    def run(*arguments):
+        done = subprocess.run([python, SCRIPT, *arguments], capture_output=True, text=True, cwd=arguments[1].parent)
+        assert done.returncode == 0, done.stderr[-3000:]
+
+    return run
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tiny.save(tmp_path / "source", "llama", tokenizer=True, hidden_size=256, head_dim=64, intermediate_size=384)
+
+
+def distance(first, second):
+    return float((first - second).norm() / second.norm())
+
+
+def test_they_read_ours(peer, source, rows, tmp_path):
+    experts, ids = shrink.save(tmp_path / "experts", "qwen3_moe", torch.bfloat16), tiny.read_rows(rows)
+    tiny.save_tokenizer(experts)
+    jobs = [*((source, settings) for settings in OURS), (experts, {"format": "gptq"}), (experts, {"format": "awq"})]
+    folders = [tmp_path / f"ours-{number}" for number in range(len(jobs))]
+    for folder, (model, settings) in zip(folders, jobs, strict=True):
+        quantkit.quantize(model, folder, dataset=rows, **settings)
+    torch.save(ids, tmp_path / "ids")
+    peer("read", tmp_path / "ids", *folders)
+    for folder, (model, settings) in zip(folders, jobs, strict=True):
+        quantkit.convert(folder, dense := tmp_path / "dense", format="dense", force=True)
+        ours, theirs = tiny.their_logits(dense, ids), torch.load(f"{folder}.logits")
+        assert reader.divergence(theirs, ours).median() < (1e-3 if model is experts else 2e-4), settings  # bfloat16
+
+
+def test_we_read_theirs(peer, source, tmp_path):
+    peer("write", source, tmp_path)
+    assert len(paths := list(tmp_path.glob("*.weights"))) > 20
+    for path in paths:
+        ours = tiny.decoded(folder := path.with_suffix(""))
+        for name, theirs in torch.load(path).items():
+            assert distance(ours[name], theirs) < 2**-8, (folder.name, name)
+        assert quantkit.inspect(folder)["quantization"]
+        assert quantkit.evaluate(folder, source, dataset=tiny.write_rows(tmp_path / "rows.jsonl", [64]))["kl"] < 1
