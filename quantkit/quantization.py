@@ -52,9 +52,8 @@ def quantize(
         data = {key: value for key, value in (summary["data"] or {}).items() if key != "dataset"}
         disk = plan.sizes["output_bytes"] + (calibrated.disk_needs(plan, plan.sample.tokens) if plan.sample else 0)
         run = partial(_run, plan, max_memory, strict, progress)
-        return Job(
-            summary, {"recipe": fixed, "data": data}, layers, layers + len(plan.carried), disk, plan.configs, run
-        )
+        identity, shards = {"recipe": fixed, "data": data}, layers + len(plan.carried)
+        return Job(summary, identity, layers, shards, disk, plan.configs, run, costly=plan.sample is not None)
 
     return run_job(source, Path(output or default).expanduser().resolve(), target, force, progress, prepare)
 

@@ -24,7 +24,10 @@ def load(folder):
     method = config["quantization_config"]["quant_method"]
     if method == "modelopt":
         return load_modelopt(folder, config)
-    if method in ("gptq", "awq") and ("transformers_weights" in config or "meta" in config["quantization_config"]):
+    per_channel = config["quantization_config"].get("group_size") == -1  # the kernel that transformers picks has none
+    if method in ("gptq", "awq") and (
+        "transformers_weights" in config or "meta" in config["quantization_config"] or per_channel
+    ):
         from gptqmodel import GPTQModel
 
         return GPTQModel.load(str(folder), device="cpu", backend="torch" if method == "gptq" else "auto").model

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -28,7 +29,9 @@ from quantkit.errors import ENGINES, UnsupportedModel, gist
 
 ROOT = Path(__file__).parent.parent
 LOADERS = ROOT / "quantkit/configs/loaders.yaml"
-OUTCOMES = {"loads": "yes", "raises": "no", "wrong": "no, silently", "lacks": "lacks the model"}
+OUTCOMES = {"loads": "yes", "raises": "no", "wrong": "no, silently"}
+DEFAULT = "compressed-tensors"
+FORMATS = {"gptq": {}, "awq": {}, "fp8": {}, "mxfp4": {}, "modelopt": {"scheme": "fp8-tensor"}}
 SERVERS = ("vllm", "sglang")
 OTHER_ON_A_GPU = {"vllm": (), "sglang": ("glm4_moe", "glm4v_moe")}  # there, shared experts join the routed ones
 IDS = torch.randint(shrink.TEXT_IDS.start, shrink.TEXT_IDS.stop, (8, 32), generator=torch.Generator().manual_seed(0))
@@ -81,7 +84,8 @@ def try_type(kind, work):
             return {"result": "not tested", "note": "transformers cannot run the tiny model", "detail": gist(error)}
         return {"result": "FAILS", "note": repr(error)[:300]}
     verdict = report["engines"]["transformers"]
-    return {"result": "passes", "experts": bool(report["tokens_per_expert"]), "transformers": verdict["loads"]}
+    facts = {"experts": bool(report["tokens_per_expert"]), "transformers": verdict["loads"]}
+    return {"result": "passes", **facts, "formats": in_other_formats(work)}
 
 
 def run_loader(python, engine, folders):
@@ -91,20 +95,53 @@ def run_loader(python, engine, folders):
     return version, {Path(result["folder"]): result for result in map(json.loads, lines)}
 
 
-def try_engine(python, engine, work, kinds):
+def in_other_formats(work):
+    """Results for the engines' loaders alone. Gives each format with the engines whose kernels would take it."""
+    takers = {}
+    for name, settings in FORMATS.items():
+        with suppress(quantkit.QuantkitError):
+            options = {"method": "rtn", "format": name, "dataset": work / "rows.jsonl", "force": True}
+            verdicts = quantkit.quantize(work / "source", work / name, **options, **settings)["engines"]
+            takers[name] = [engine for engine in SERVERS if verdicts[engine]["loads"] is not False]
+    return takers
+
+
+def try_engine(python, engine, work, results):
     """A failure counts only if the engine loads the unquantized model: its code may want keys that a tiny one lacks."""
-    version, results = run_loader(python, engine, [work / kind / "coarse" for kind in kinds])
-    failed = [folder.with_name("source") for folder, result in results.items() if result["outcome"] != "loads"]
-    results |= run_loader(python, engine, failed)[1]
-    (work / f"{engine}.json").write_text(json.dumps(list(results.values()), indent=1))
-    outcomes = {"version": version} | {outcome: [] for outcome in OUTCOMES}
-    for kind in kinds:
-        ours, source = (results.get(work / kind / name, {"outcome": None}) for name in ("coarse", "source"))
+    version, found = run_loader(python, engine, [work / kind / "coarse" for kind in results])
+    failed = [folder.with_name("source") for folder, result in found.items() if result["outcome"] != "loads"]
+    found |= run_loader(python, engine, failed)[1]
+
+    def outcome(kind, name):
+        ours, source = (found.get(work / kind / each, {"outcome": None}) for each in (name, "source"))
         if ours["outcome"] == "wrong" and ours["detail"] == source.get("detail"):
-            outcomes["loads"].append(kind)
-        elif ours["outcome"] in ("loads", "lacks") or (ours["outcome"] and source["outcome"] == "loads"):
-            outcomes[ours["outcome"]] += [kind] * (kind not in OTHER_ON_A_GPU[engine])
+            return "loads"
+        builds = source["outcome"] == "loads" or found.get(work / kind / "coarse", {}).get("outcome") == "loads"
+        counts = kind not in OTHER_ON_A_GPU[engine] and (builds or ours["outcome"] in ("loads", "lacks"))
+        return ours["outcome"] if counts else None
+
+    built = [kind for kind in results if outcome(kind, "coarse") not in (None, "lacks")]
+    others = [
+        work / kind / name for kind in built for name, takers in results[kind]["formats"].items() if engine in takers
+    ]
+    found |= run_loader(python, engine, others)[1]
+    (work / f"{engine}.json").write_text(json.dumps(list(found.values()), indent=1))
+    outcomes = {"version": version, "lacks": [kind for kind in results if outcome(kind, "coarse") == "lacks"]}
+    for format, name in {DEFAULT: "coarse", **{name: name for name in FORMATS}}.items():
+        outcomes[format] = {key: [kind for kind in built if outcome(kind, name) == key] for key in OUTCOMES}
     return outcomes
+
+
+def word(loader, kind):
+    """For the default format, and then the others in which the loader does something else."""
+    if kind in loader["lacks"]:
+        return "lacks the model"
+    words = {name: text for name in (DEFAULT, *FORMATS) for key, text in OUTCOMES.items() if kind in loader[name][key]}
+    usual = words.get(DEFAULT, "")
+    others = (
+        {text: [name for name in words if words[name] == text] for text in words.values() if text != usual}
+    ).items()
+    return "; ".join([usual, *(f"{', '.join(names)}: {text}" for text, names in others)])
 
 
 def write_table(results):
@@ -118,7 +155,7 @@ def write_table(results):
     ]
     for kind, result in results.items():
         if result["result"] == "passes":
-            found = (next((word for key, word in OUTCOMES.items() if kind in loaders[n][key]), "") for n in SERVERS)
+            found = (word(loaders[name], kind) for name in SERVERS)
             cells = ["yes" * result["experts"], "yes" if result["transformers"] else "no", *found]
             lines.append(f"| {kind} | {' | '.join(cells)} |")
     lines += ["", "| Type | Result | Reason |", "|---|---|---|"]
@@ -129,29 +166,32 @@ def write_table(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a scratch folder of about 5 GB. Types that it holds are not run again")
+    parser.add_argument("work", type=Path, help="a scratch folder of about 8 GB. Types that it holds are not run again")
     for engine in SERVERS:
         parser.add_argument(f"--{engine}-python")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     results = {}
-    untried = {engine: {"version": ""} | dict.fromkeys(OUTCOMES, ()) for engine in SERVERS}
+    untried = {engine: {"version": "", "lacks": ()} for engine in SERVERS}
     for kind in sorted(shrink.CLASSES):
         if not (saved := options.work / kind / "result.json").exists():
             shutil.rmtree(saved.parent, ignore_errors=True)
             saved.parent.mkdir(parents=True)
             # The engines are to see results without safeguards.
-            with patch("quantkit.engines.loader_results", lambda: untried), redirect_stderr(io.StringIO()):
+            with patch("quantkit.engines.servers.loader_results", lambda: untried), redirect_stderr(io.StringIO()):
                 saved.write_text(json.dumps(try_type(kind, saved.parent)))
             print(kind, saved.read_text(), flush=True)
         results[kind] = json.loads(saved.read_text())
     if all(pythons := {engine: getattr(options, f"{engine}_python") for engine in SERVERS}.values()):
-        passed = [kind for kind, result in results.items() if result["result"] == "passes"]
-        outcomes = {
-            name: try_engine(python, name, options.work, passed) for name, python in zip(SERVERS, pythons, strict=True)
-        }
+        passed = {kind: result for kind, result in results.items() if result["result"] == "passes"}
+        with ThreadPoolExecutor() as pool:
+            jobs = [
+                pool.submit(try_engine, python, name, options.work, passed)
+                for name, python in zip(SERVERS, pythons, strict=True)
+            ]
+        outcomes = {name: job.result() for name, job in zip(SERVERS, jobs, strict=True)}
         heading = (
-            "# What each engine's weight loader does with our result, by model type. tests/sweep.py writes this.\n"
+            "# What each engine's loader does with our result, by format and model type. tests/sweep.py writes this.\n"
         )
         LOADERS.write_text(heading + yaml.safe_dump(outcomes, sort_keys=False, default_flow_style=None, width=100))
     write_table(results)

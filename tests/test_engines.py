@@ -2,6 +2,8 @@
 
 import json
 import re
+from contextlib import suppress
+from itertools import product
 
 import pytest
 import reader
@@ -13,6 +15,8 @@ from transformers import AutoModelForCausalLM
 
 import quantkit
 from quantkit.engines import servers
+from quantkit.formats import every_format
+from quantkit.schemes import SCHEMES
 
 MIXED = [{"match": "self_attn", "bits": 8}, {"match": "o_proj", "layers": 1, "skip": True}]
 
@@ -68,15 +72,14 @@ def test_no_engine_is_left_to_load_a_result_wrongly(llama, out, monkeypatch):
         results = {engine: empty | {"compressed-tensors": {outcome: ["llama"]}} for engine, outcome in pairs}
         monkeypatch.setattr(servers, "loader_results", lambda: results)
 
-    outcomes("loads", "wrong")
-    with pytest.raises(quantkit.QuantkitError, match="SGLang would load the result wrongly.*--engine vllm"):
-        quantkit.quantize(llama, out, method="rtn")
-    quantkit.quantize(llama, out, method="rtn", engine="vllm")
-    assert config_of(out)["architectures"] == ["LlamaForCausalLM"]
-    outcomes("raises", "wrong")
-    quantkit.quantize(llama, out, method="rtn", force=True)
-    assert config_of(out)["architectures"] == ["LlamaForCausalLMNotForEngines"]
-    reader.load(out)
+    for vllm, sglang in (("wrong", "loads"), ("loads", "wrong"), ("wrong", "wrong")):
+        outcomes(vllm, sglang)
+        quantkit.quantize(llama, out, method="rtn", force=True)
+        assert ("head_dtype" in config_of(out)) == (vllm == "wrong")
+        assert ("linear_fp8_config" in config_of(out)["quantization_config"]) == (sglang == "wrong")
+        reader.load(out)
+    quantkit.convert(out, dense := out.with_name("dense"), format="dense")
+    assert config_of(dense) == config_of(llama)
 
 
 def test_towers_are_copied_and_ignored_under_any_prefix(tmp_path, out):
@@ -124,3 +127,24 @@ def test_the_engines_own_loader(engine, request, tmp_path):
     for out, loads in expected.items():
         assert results[out]["outcome"] in (("loads",) if loads else ("raises", "lacks")), results[out]
     assert sum(map(bool, expected.values())) == len(jobs) - 1
+
+
+@pytest.mark.parametrize("engine", sweep.SERVERS)
+def test_the_engines_own_loader_on_every_scheme_and_format(engine, request, tmp_path, rows):
+    if not (python := request.config.getoption(f"{engine}_python")):
+        pytest.skip(f"needs --{engine}-python")
+    schemes = [{"scheme": scheme, "activations": each} for scheme, (_, inputs) in SCHEMES.items() for each in inputs]
+    schemes += [{"scheme": "fp8-tensor", "kv_cache": "fp8"}, {"rules": MIXED}]
+    heads, expected = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}, {}
+    sources = [shrink.save(tmp_path / kind, kind, **heads) for kind in ("qwen3", "qwen3_moe", "gpt_oss")]
+    for source, format, (number, settings) in product(sources, every_format(), enumerate(schemes)):
+        if (source.name == "gpt_oss") == (format == "mxfp4"):
+            with suppress(quantkit.QuantkitError):
+                out = tmp_path / f"{source.name}-{format}-{number}"
+                report = quantkit.quantize(source, out, method="rtn", format=format, dataset=rows, **settings)
+                expected[out] = report["engines"][engine]["loads"]
+    assert len(expected) > 60
+    for out, result in sweep.run_loader(python, engine, list(expected))[1].items():
+        unguarded = expected[out] is False and engine == "sglang" and "compressed-tensors" not in out.name
+        if "Blackwell" not in result["detail"] and not unguarded:
+            assert result["outcome"] in (("raises", "lacks") if expected[out] is False else ("loads",)), result

@@ -97,9 +97,9 @@ def test_static_scales_cover_what_the_finished_model_sees(uneven, rows, out):
             )
     reader.logits(model, tiny.read_rows(rows))
     for name, (inputs, outputs) in peaks.items():
-        assert 0.3 < inputs * stored[f"{name}.input_global_scale"] / (448 * 6) < 0.7
+        assert 0.48 < inputs * stored[f"{name}.input_global_scale"] / (448 * 6) < 1.02
         if name.endswith("v_proj"):
-            assert 0.3 < outputs / stored[name.replace("v_proj", "v_scale")] / 448 < 0.7
+            assert 0.97 < outputs / stored[name.replace("v_proj", "v_scale")] / 448 < 1.02
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "fp8-tensor"])

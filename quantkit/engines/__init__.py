@@ -6,13 +6,19 @@ from typing import Any
 from quantkit.engines import servers, transformers
 from quantkit.engines.verdict import Verdict
 from quantkit.errors import ENGINES, QuantkitError
+from quantkit.formats.compressed_tensors import CompressedTensors
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Format
 from quantkit.model.checkpoint import CONFIG, Checkpoint
 
-# transformers reads the file that this key of the config names, and the engines ignore the key.
-STOP_KEY, STOP_FILE = "transformers_weights", "transformers-would-load-this-model-wrongly.safetensors"
-STOP_ENGINES = "NotForEngines"  # after the name of the architecture, which transformers' Auto classes do not read
+# Keys of the config that only one engine reads, with values on which it stops and which its error shows.
+_STOPS = {
+    "transformers": ("transformers_weights", "transformers-would-load-this-model-wrongly.safetensors"),
+    "vllm": ("head_dtype", "vllm-would-load-this-model-wrongly"),
+}
+# SGLang has such a key only within compressed-tensors' config. Elsewhere it takes an unknown architecture to stop it,
+# and that would send vLLM to its slower fallback.
+_STOP_SGLANG, _UNKNOWN = {"linear_fp8_config": "sglang-would-load-this-model-wrongly"}, "NotForEngines"
 
 
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
@@ -22,31 +28,24 @@ def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
 def guarded_configs(
     declaration: Declaration, format: Format, found: dict[str, Verdict], engine: str | None
 ) -> dict[str, Any]:
-    """The result's config files, changed to make each silent failure an error. Where none can, the user chooses."""
+    """The result's config files, changed to turn silent failures into errors."""
     if engine and found[engine].loads is False:
         raise QuantkitError(f"{ENGINES[engine]} would not load the result: {found[engine].reason}.")
-    config = declaration.model.checkpoint.config | ({STOP_KEY: STOP_FILE} if found["transformers"].silent else {})
-    others = {name: verdict for name, verdict in found.items() if name != "transformers"}
-    if wrong := [name for name, verdict in others.items() if verdict.silent]:
-        usable = [name for name, verdict in others.items() if verdict.loads is not False]
-        if not usable or engine == "transformers":
-            config["architectures"] = [name + STOP_ENGINES for name in config.get("architectures") or [""]]
-        elif not engine:
-            raise QuantkitError(
-                f"{ENGINES[wrong[0]]} would load the result wrongly, without an error: {found[wrong[0]].reason}. "
-                f"If it is meant for {ENGINES[usable[0]]}, add --engine {usable[0]}."
-            )
+    config = declaration.model.checkpoint.config | dict(stop for name, stop in _STOPS.items() if found[name].silent)
     declared = format.config(declaration)
+    if found["sglang"].silent and isinstance(format, CompressedTensors):
+        declared |= _STOP_SGLANG
+    elif found["sglang"].silent and found["vllm"].loads is False:
+        config["architectures"] = [name + _UNKNOWN for name in config.get("architectures") or [""]]
     return {CONFIG: config | {"quantization_config": declared}} | format.side_files(declared)
 
 
 def unguarded(checkpoint: Checkpoint) -> Checkpoint:
     """Without the safeguards of an earlier result."""
-    config = dict(checkpoint.config)
-    if str(config.get(STOP_KEY)).startswith("transformers-would-load-"):
-        del config[STOP_KEY]
+    stops = [key for key, _ in _STOPS.values() if "-would-load-" in str(checkpoint.config.get(key))]
+    config = {key: value for key, value in checkpoint.config.items() if key not in stops}
     if config.get("architectures"):
-        config["architectures"] = [name.removesuffix(STOP_ENGINES) for name in config["architectures"]]
+        config["architectures"] = [name.removesuffix(_UNKNOWN) for name in config["architectures"]]
     return replace(checkpoint, config=config)
 
 

@@ -92,7 +92,7 @@ def _compressed_tensors(declaration: Declaration, format: Format) -> Objections:
 def _fp8(declaration: Declaration, format: Format) -> Objections:
     yield from _converting(declaration)
     for grid in declaration.targets:
-        if format.codec(grid).scale in Fp8.other_scales(grid, "transformers"):
+        if isinstance(format, Fp8) and not format.suits("transformers", grid):
             yield "the scales are named for another engine", True
     ragged = [
         (key, size % tiles == 0)

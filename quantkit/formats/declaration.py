@@ -98,12 +98,12 @@ class Declaration:
                 experts[self.grids[key]] |= dict.fromkeys(_pattern(_anywhere(each)) for each in blocks)
             else:
                 patterns = [_pattern(_anywhere(name)) for name in (key, path, _joined(key)) if self._renamed]
-                others[self.grids[key]] |= dict.fromkeys([key, path, *patterns])
+                others[self.grids[key]] |= dict.fromkeys([key, path, _joined(key), *patterns])
         return {grid: [*experts.get(grid, ()), *others.get(grid, ())] for grid in experts | others}
 
     def patterns(self, grid: Grid) -> list[str]:
-        """A grid's modules as regular expressions, also under the names that engines join them by."""
-        return [*{_as_regex(each): None for entry in self.targets[grid] for each in (entry, _joined(entry))}]
+        """A grid's modules as regular expressions."""
+        return [*map(_as_regex, self.targets[grid])]
 
     @cached_property
     def in_layers(self) -> list[str]:

@@ -33,11 +33,8 @@ class Fp8(Format):
             return False
         return name_of(grid) in ("fp8-tensor", "mxfp8") or (name_of(grid) == "fp8-block" and not grid.inputs.static)
 
-    @staticmethod
-    def other_scales(grid: Grid, engine: str) -> list[str]:
-        """The names of a scale that an engine does not look for."""
-        own = _SCALES[engine in _WITHOUT_INV.get(name_of(grid), ())]
-        return [leaf for leaf in _SCALES[:2] if leaf != own]
+    def suits(self, engine: str, grid: Grid) -> bool:
+        return Fp8(engine).codec(grid).scale == self.codec(grid).scale
 
     def codec(self, grid: Grid) -> Plain:
         return Plain(

@@ -71,7 +71,9 @@ def publish(
     report = report | {"files": sorted(files)}
 
     replacing = (output / REPORT).is_file()
-    if replacing:  # what the user has added to the old result stays
+    if replacing:  # the old result goes only once the disk has the new one, and what the user has added to it stays
+        for shard in shards:
+            sync(shard)
         ours = {*files, *QUANTIZATION_FILES, *read_json(output / REPORT).get("files", ())}
         for path in files_in(output):
             if str(path) not in ours and not path.match("model*.safetensors"):

@@ -84,6 +84,7 @@ class Work:
             write_json(folder / "job.json", self._state)
         records = {step: _read(folder / f"step-{step}.json") for step in range(self._steps)}
         self.records = {step: record for step, record in records.items() if _intact(folder, record)}
+        self.durable = True  # whether to wait until the disk has each shard
         self.behind = 1  # how many layers may wait in memory to be written
         self.writers, self.carriers = ThreadPoolExecutor(16), ThreadPoolExecutor(2)
         self._writing: deque[Future[None]] = deque()
@@ -143,7 +144,8 @@ class Work:
         for path, tensors in ((self.shard(step), shard), (self.folder / f"step-{step}.safetensors", state)):
             if tensors:
                 write_tensors(draft := self.folder / f"step-{step}.draft", tensors)
-                sync(draft)
+                if self.durable:
+                    sync(draft)
                 path.parent.mkdir(exist_ok=True)
                 files[str(path.relative_to(self.folder))] = digest(draft.replace(path))
         record = {

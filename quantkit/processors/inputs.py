@@ -7,13 +7,16 @@ from torch.nn.functional import pad
 from quantkit.grids import Grid, power_above
 from quantkit.kernels.levels import E4M3
 
-MARGIN = 1.5  # over the largest value in the calibration data. A float loses next to nothing by it
-
 
 def static_scale(peak: Tensor, grid: Grid) -> Tensor:
-    """For a float grid: a power of two, which every format and every model's type holds exactly."""
-    top = grid.levels.high * (E4M3.high if grid.scale_format == "e4m3" else 1)
-    return power_above((torch.where(peak > 0, peak.float(), 1.0) * (MARGIN / top)).clamp_(2.0**-14, 2.0**15))
+    """The scale that covers `peak`, rounded up to 8 bits, which every model's type holds. A unit is a power of two.
+
+    More room would cost precision: beside an attention sink, the other tokens are close to the smallest codes.
+    """
+    scale = torch.where(peak > 0, peak.float(), 1.0) / grid.levels.high
+    if grid.scale_format == "e4m3":
+        return power_above((scale / E4M3.high).clamp_(2.0**-60, 2.0**60))
+    return ((scale.clamp_(2.0**-14, 2.0**15).view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
 
 
 def rounded(x: Tensor, grid: Grid, scale: Tensor | None = None, zero: Tensor | None = None) -> Tensor:
