@@ -73,7 +73,9 @@ def evaluate(
             for row, length in enumerate(batch.lengths.tolist()):
                 progress.stage("Scoring", len(totals), len(sample.rows))
                 totals.append(_score_row(models, batch.ids[row, :length], outputs, row))
-    return {"model": checkpoints[0].name, **_summarize(totals), **sample.describe()}
+    rounds = {"activations": any(grid.inputs for grid in contents[0].grids.values()), "cache": contents[0].cache}
+    simulated = [name for name, declared in rounds.items() if declared]
+    return {"model": checkpoints[0].name, "simulated": simulated, **_summarize(totals), **sample.describe()}
 
 
 def _score_row(models: list[StreamedModel], ids: Tensor, hidden: list[Tensor], row: int) -> list[float]:

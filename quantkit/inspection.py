@@ -67,7 +67,8 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
             declaration = Declaration(
                 streamed, trees_left, grids, quantized_shapes(streamed, trees_left), bool(contents.cache)
             )
-            result["engines"] = engines.describe(engines.verdicts(declaration, format))
+            if declaration.shapes:  # GPT-2 as other tools quantize it has none of OPT's names
+                result["engines"] = engines.describe(engines.verdicts(declaration, format))
     if result["quantization"]:
         failures = {name: verdict["reason"] for name, verdict in result["engines"].items() if verdict["loads"] is False}
         result["quantization"]["notes"] = [

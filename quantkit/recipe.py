@@ -154,9 +154,10 @@ def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
     if given.get("scheme", saved.get("scheme")) != saved.get("scheme"):
         saved = {key: value for key, value in saved.items() if key not in _OF_SCHEME}
     settings = saved | given
-    if not {"scheme", "bits"} & {key for key, value in settings.items() if value is not None}:
-        usual = {"fp8": "fp8-block", "mxfp4": "mxfp4"}.get(_plain(settings.get("format")))
-        settings = _expand_scheme(settings | {"scheme": usual or ("fp8" if settings.get("method") == "fp8" else None)})
+    usual = {"fp8": "fp8-block", "mxfp4": "mxfp4"}.get(_plain(settings.get("format")))
+    usual = usual or ("fp8" if settings.get("method") == "fp8" else None)
+    if usual and "scheme" not in settings and settings.get("bits") in (None, SCHEMES[usual][0].bits):
+        settings = _expand_scheme(settings | {"scheme": usual})
     return validate(Recipe, settings)
 
 

@@ -48,8 +48,8 @@ def _static(linears: list[Coded], model: StreamedModel) -> tuple[Tensor | None, 
     ]
     if not pairs:
         return None, None
-    scale, zero = max(pairs, key=lambda pair: float(pair[0]))
-    return scale.to(model.device), None if zero is None else zero.float().to(model.device)
+    scale, zero = max(pairs, key=lambda pair: float(pair[0].max()))
+    return scale.max().to(model.device), None if zero is None else zero.float().to(model.device)
 
 
 def _round_input(grid: Grid, scale: Tensor | None, zero: Tensor | None, _: nn.Module, args: tuple[Any, ...]) -> Any:

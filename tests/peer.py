@@ -2,7 +2,7 @@
 
 peer.py read IDS FOLDER...   saves each folder's logits for the token ids in the file IDS, as FOLDER.logits
 peer.py write SOURCE WORK    quantizes SOURCE with each tool, into WORK/NAME, and saves the weights that the tool's own
-                             loader gives, as WORK/NAME.weights, and its logits for ROWS
+                             loader gives, as WORK/NAME.weights
 """
 
 import json
@@ -144,11 +144,9 @@ def main(command, first, *rest):
         for folder in map(Path, rest):
             torch.save(load(folder)(torch.load(first), use_cache=False).logits.float(), f"{folder}.logits")
         return
-    for name in rest[1:] or WRITERS:
+    for name in WRITERS:
         WRITERS[name](Path(first), folder := Path(rest[0], name))
-        model = load(folder)
-        torch.save(weights(model), f"{folder}.weights")
-        torch.save(model(ROWS, use_cache=False).logits.float(), f"{folder}.logits")
+        torch.save(weights(load(folder)), f"{folder}.weights")
 
 
 if __name__ == "__main__":

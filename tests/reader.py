@@ -29,7 +29,7 @@ def load(folder, **options):
 
 def _widen(model, _):
     """On the first forward, compressed-tensors decodes FP4 and MXFP8 to bfloat16, whatever the model's type."""
-    model.float()
+    torch.nn.Module.float(model)
 
 
 def load_decoded(folder):
@@ -42,7 +42,7 @@ def load_decoded(folder):
     for module in [name.removesuffix(".weight_scale") for name in weights if name.endswith(".weight_scale")]:
         names = [name for name in weights if name.startswith(f"{module}.weight")]
         parts = {name.removeprefix(f"{module}."): weights.pop(name) for name in names}
-        weights[f"{module}.weight"] = library.decompress(parts, scheme)["weight"]
+        weights[f"{module}.weight"] = library.decompress(parts, scheme)["weight"].contiguous()
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(folder, scratch, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*.safetensors*"))
         Path(scratch, "config.json").write_text(json.dumps(config))

@@ -61,4 +61,4 @@ def test_options_take_precedence_over_a_recipe(tmp_path):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "recipes").glob("*.yaml")))
 def test_named_recipes(name):
-    assert name.startswith(build_recipe(name, {}).scheme)
+    assert name.startswith(build_recipe(name, {}).label)

@@ -48,7 +48,7 @@ def test_drift_is_measured_against_the_original_stream(in_float32, monkeypatch, 
     source = tiny.save(tmp_path / "source", "granite", torch.float32, residual_multiplier=0.5, mlp_bias=True)
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [64, 4, 50, 64, 33])
     sums, correct = [], Drift.correct
-    monkeypatch.setattr(layer, "storable", lambda absorber, values, wanted, exact: torch.ones_like(wanted))
+    monkeypatch.setattr(layer, "storable", lambda absorber, values, wanted, **_: torch.ones_like(wanted))
     monkeypatch.setattr(
         Drift, "correct", lambda self, *args: sums.append(self._sums.sum(0).cpu()) or correct(self, *args)
     )

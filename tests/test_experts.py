@@ -78,7 +78,7 @@ def test_each_expert_has_the_hessians_of_its_own_tokens(qwen, rows, out, monkeyp
 
     monkeypatch.setattr("quantkit.plan.calibration_dtype", lambda _: torch.float32)
     monkeypatch.setattr("quantkit.loopers.routes.BORROWED", 0)
-    monkeypatch.setattr(layer, "storable", lambda absorber, values, wanted, exact: torch.ones_like(wanted))
+    monkeypatch.setattr(layer, "storable", lambda absorber, values, wanted, **_: torch.ones_like(wanted))
     monkeypatch.setattr(layer.Layer, "solve", watch)
     tiny.edit_config(source := shutil.copytree(qwen, out.with_name("source")), dtype="float32")
     report = quantkit.quantize(source, out, dataset=rows, max_memory=max_memory)

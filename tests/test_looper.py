@@ -27,7 +27,7 @@ def test_hessians_are_those_of_the_quantized_model_without_padding(hessians, tmp
     source = tiny.save(tmp_path / "source", "gemma3_text", torch.float32, sliding_window=8, layer_types=kinds)
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [64, 4, 50, 64, 33])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layer, "storable", lambda absorber, values, wanted, exact: torch.ones_like(wanted))
+        patch.setattr(layer, "storable", lambda absorber, values, wanted, **_: torch.ones_like(wanted))
         quantkit.quantize(source, out, dataset=rows, max_memory=max_memory)
 
     model, inputs = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32), {}

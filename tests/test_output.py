@@ -156,10 +156,10 @@ def test_activations_that_overflow_are_named(own_llama, rows, out):
     [
         ({"bits": 9}, "bits cannot be 9"),
         ({"group_size": 0}, "group_size cannot be 0"),
-        ({"method": "spqr"}, "'gptq', 'awq' or 'rtn'"),
+        ({"method": "spqr"}, "'gptq', 'awq', 'rtn' or 'fp8'"),
         ({"groupsize": 32}, "Did you mean 'group_size'"),
         ({"scheme": "w8a16", "bits": 4}, "contradicts"),
-        ({"scheme": "nvfp4"}, "no scheme"),
+        ({"scheme": "w4a4"}, "no scheme"),
         ({"recipe": "nonsense"}, "w4a16"),
         ({"device": "cuda:99"}, "no device"),
         ({"seq_len": 1000}, "256 positions"),

@@ -1,6 +1,7 @@
 """On request, GPTQModel, llm-compressor, AutoRound and ModelOpt read what we write, and we read what they write."""
 
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import tiny
 import torch
 
 import quantkit
+from quantkit.formats import every_format
 
 SCRIPT = Path(__file__).with_name("peer.py")
 MIXED = [{"match": "self_attn", "layers": 0, "bits": 8, "group_size": 64}, {"match": "mlp", "layers": 1, "skip": True}]
@@ -64,12 +66,23 @@ def test_they_read_ours(peer, source, rows, tmp_path):
         assert reader.divergence(theirs, ours).median() < (1e-3 if model is experts else 2e-4), settings  # bfloat16
 
 
-def test_we_read_theirs(peer, source, tmp_path):
+def test_we_read_theirs(peer, source, rows, tmp_path):
     peer("write", source, tmp_path)
     assert len(paths := list(tmp_path.glob("*.weights"))) > 20
+    moves = 0
     for path in paths:
         ours = tiny.decoded(folder := path.with_suffix(""))
         for name, theirs in torch.load(path).items():
-            assert distance(ours[name], theirs) < 2**-8, (folder.name, name)
+            assert distance(ours[name], theirs) < 2**-8, (folder.name, name)  # they decode to bfloat16
+        for format in ("dense", *every_format()):
+            with suppress(quantkit.QuantkitError):
+                quantkit.convert(folder, moved := tmp_path / "moved", format=format, force=True)
+                for name, weight in tiny.decoded(moved).items():
+                    assert distance(weight.float(), ours[name].float()) < (2**-8 if format == "dense" else 1e-7)
+                moves += 1
         assert quantkit.inspect(folder)["quantization"]
-        assert quantkit.evaluate(folder, source, dataset=tiny.write_rows(tmp_path / "rows.jsonl", [64]))["kl"] < 1
+        if folder.name.startswith("llmcompressor"):  # transformers rounds their activations too
+            tiny.agree(folder, source, rows)
+        else:
+            assert quantkit.evaluate(folder, source, dataset=rows)["kl"] < 1
+    assert moves > 2 * len(paths)

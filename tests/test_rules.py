@@ -47,6 +47,7 @@ def test_a_mixed_checkpoint_is_what_the_rules_say_and_loads(llama, rows, out, tm
     assert report["output_bytes"] == sum(tensor.nbytes for tensor in after.values())
     declared = json.loads((out / "config.json").read_text())["quantization_config"]
     targets = [target for group in declared["config_groups"].values() for target in group["targets"]]
+    targets = [target for target in targets if not target.endswith(("qkv_proj", "gate_up_proj"))]  # SGLang's names
     assert sorted(targets) == sorted(module["name"] for module in report["modules"])
     assert "model.layers.3.mlp.up_proj" in declared["ignore"]
 

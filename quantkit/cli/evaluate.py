@@ -37,6 +37,7 @@ def command(
         display.print_json(result)
         return
     facts = [("Model", result["model"]), ("Data", display.data(result))]
+    facts += [("Also rounded", " and ".join(result["simulated"]))] * bool(result["simulated"])
     for key, (label, style) in _SCORES.items():
         if result.get(key) is not None:
             error = result[f"{key}_stderr"]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,7 @@ class Codec(ABC):
     codes: str = "weight"
     scale: str = "weight_scale"
     groups: str = "weight_g_idx"
+    unit: str = "weight_global_scale"
 
     @abstractmethod
     def shape(self, entry: Callable[[str], Entry]) -> Shape:
@@ -78,14 +80,9 @@ class Codec(ABC):
         zeros = None if zeros is None else self.grid.spread(zeros, rows, columns)
         return Linear(Quantized(codes, self.grid.spread(scales, rows, columns), zeros))
 
-    def _tiles(self, linear: Linear) -> tuple[Tensor, Tensor, Tensor]:
-        """The inverse of `_linear`: scales, zero points and groups, with the last two filled in."""
-        weight, columns = linear.weight, linear.weight.codes.shape[1]
-        zeros = torch.zeros_like(weight.scales, dtype=torch.int8) if weight.zeros is None else weight.zeros
-        if linear.groups is not None:
-            return weight.scales, zeros, linear.groups
-        scales, zeros = (self.grid.gathered(each, columns) for each in (weight.scales, zeros))
-        return scales, zeros, self._adjacent(columns, scales.device)
+    def _tiles(self, linear: Linear, spread: Tensor) -> Tensor:
+        """The inverse of `_linear`, for its scales or its zero points."""
+        return spread if linear.groups is not None else self.grid.gathered(spread, linear.weight.codes.shape[1])
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
@@ -112,7 +109,6 @@ class Plain(Codec):
     """The weight as `[N, K]`, or two E2M1 codes to a byte, beside its scales. Formats differ in these fields."""
 
     zero: str = "weight_zero_point"
-    unit: str = "weight_global_scale"
     input_scale: str = "input_scale"
     input_zero: str = "input_zero_point"
     scale_dtype: torch.dtype = torch.float32  # uint8 holds exponents
@@ -133,43 +129,39 @@ class Plain(Codec):
         sizes = dict(zip("NG1", (*grid.tiles(rows, columns), 1), strict=True))
         tiles = (*stack, *map(sizes.__getitem__, self.scale_axes))
         codes = Entry((*stack, rows, columns // 2), torch.uint8) if self._nibbles else Entry(shape, grid.levels.dtype)
-        wanted = (
-            (True, self.codes, codes),
-            (True, self.scale, Entry(tiles, FP8 if grid.scale_format == "e4m3" else self.scale_dtype)),
-            (not grid.symmetric, self.zero, Entry(tiles, torch.int8)),
-            (grid.scale_format == "e4m3", self.unit, Entry(self.scalar, torch.float32)),
-            (grid.shuffled, self.groups, Entry((columns,), torch.int32)),
-            (grid.has_static_inputs, self.input_scale, Entry(self.scalar, torch.float32)),
-            (
-                grid.inputs and grid.inputs.static and not grid.inputs.symmetric,
-                self.input_zero,
-                Entry((1,), torch.int8),
-            ),
-        )
-        return {leaf: entry for present, leaf, entry in wanted if present}
+        layout = {self.codes: codes, self.scale: Entry(tiles, FP8 if grid.scale_format == "e4m3" else self.scale_dtype)}
+        if not grid.symmetric:
+            layout[self.zero] = Entry(tiles, torch.int8)
+        if grid.scale_format == "e4m3":
+            layout[self.unit] = Entry(self.scalar, torch.float32)
+        if grid.shuffled:
+            layout[self.groups] = Entry((columns,), torch.int32)
+        if grid.inputs and grid.inputs.static:
+            layout[self.input_scale] = Entry((*stack, *self.scalar), torch.float32)
+            if not grid.inputs.symmetric:
+                layout[self.input_zero] = Entry(self.scalar, torch.int8)
+        return layout
 
     def _inverted(self, unit: Tensor) -> Tensor:
         """In float64, so that twice gives the same float32."""
         return unit.double().reciprocal() if self.divides else unit
 
-    def _write(self, codes: Tensor, zeros: Tensor) -> dict[str, Tensor]:
+    def _write(self, codes: Tensor, zeros: Tensor | None) -> dict[str, Tensor | None]:
         return {self.codes: _to_nibbles(codes) if self._nibbles else codes, self.zero: zeros}
 
     def _read(self, tensors: Mapping[str, Tensor], shape: Shape) -> tuple[Tensor, Tensor | None]:
         return _from_nibbles(tensors[self.codes]) if self._nibbles else tensors[self.codes], tensors.get(self.zero)
 
     def encode(self, linear: Linear) -> dict[str, Tensor]:
-        weight, (scales, zeros, groups) = linear.weight, self._tiles(linear)
-        layout = self.layout(weight.codes.shape)
-        if layout[self.scale].dtype == torch.uint8:
-            scales = scales.float().view(torch.int32) >> 23
-        tensors = self._write(weight.codes, zeros) | {self.scale: scales, self.groups: groups}
-        if weight.units is not None:
-            tensors[self.unit] = self._inverted(weight.units[0])
-        if linear.input_scale is not None:
-            tensors[self.input_scale] = self._inverted(linear.input_scale)
-        if linear.input_zero is not None:
-            tensors[self.input_zero] = linear.input_zero
+        weight = linear.weight
+        layout, scales = self.layout(weight.codes.shape), self._tiles(linear, weight.scales)
+        tensors: dict[str, Any] = {
+            **self._write(weight.codes, None if weight.zeros is None else self._tiles(linear, weight.zeros)),
+            self.scale: scales.float().view(torch.int32) >> 23 if layout[self.scale].dtype == torch.uint8 else scales,
+            self.unit: None if weight.units is None else self._inverted(weight.units[0]),
+            self.input_scale: None if linear.input_scale is None else self._inverted(linear.input_scale),
+            self.input_zero: linear.input_zero,
+        }
         return {leaf: tensors[leaf].reshape(entry.shape).to(entry.dtype) for leaf, entry in layout.items()}
 
     def decode(self, tensors: Mapping[str, Tensor], shape: Shape) -> Linear:
@@ -209,9 +201,9 @@ class Packed(Plain):
             layout[self.zero] = Entry((rows, self.grid.tiles(*shape)[1]), torch.int32)
         return layout | {self.size: Entry((2,), torch.int64)}
 
-    def _write(self, codes: Tensor, zeros: Tensor) -> dict[str, Tensor]:
-        tensors = {self.codes: pack(codes, self.grid.bits), self.size: torch.tensor(codes.shape)}
-        return tensors if self.grid.symmetric else tensors | {self.zero: pack(zeros.T.contiguous(), self.grid.bits).T}
+    def _write(self, codes: Tensor, zeros: Tensor | None) -> dict[str, Tensor | None]:
+        zeros = None if zeros is None else pack(zeros.T.contiguous(), self.grid.bits).T
+        return {self.codes: pack(codes, self.grid.bits), self.size: torch.tensor(codes.shape), self.zero: zeros}
 
     def _read(self, tensors: Mapping[str, Tensor], shape: Shape) -> tuple[Tensor, Tensor | None]:
         zeros = unpack(tensors[self.zero].T, self.grid.bits, shape[0]).T if self.zero in tensors else None

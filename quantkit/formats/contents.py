@@ -22,6 +22,7 @@ SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", mode
 _KEYS = ("quantization_config", "compression_config")
 _CACHE_SCALE = re.compile(r"(.*?)(?:\.\w+_proj)?\.([kv])_scale")
 _OF_CODES = re.compile(r"(.*)\.(weight_(packed|scale\w*|global_scale|shape)|qweight|qzeros)")
+_ALIKE = ((torch.int8, torch.uint8), (torch.int32, torch.int64))  # as stored, and as we would store it
 _UNUSED = ("weight_zero_point", "input_zero_point", "input_scale", "input_global_scale")  # tools leave these behind
 
 
@@ -42,7 +43,7 @@ class Coded:
             raise QuantkitError(f"{self.module}.{codec.groups} names groups outside the {count} that have scales.")
         linear = codec.decode(tensors, self.shape)
         weight = linear.weight
-        numbers = {codec.codes: weight.codes, codec.scale: weight.scales, "weight_global_scale": weight.units}
+        numbers = {codec.codes: weight.codes, codec.scale: weight.scales, codec.unit: weight.units}
         require_finite({f"{self.module}.{leaf}": tensor for leaf, tensor in numbers.items() if tensor is not None})
         return linear
 
@@ -164,7 +165,7 @@ def _take(model: str, module: str, codec: Codec, tensors: dict[str, Entry]) -> C
 
 
 def _serves_as(dtype: torch.dtype, wanted: torch.dtype, is_scale: bool) -> bool:
-    wide = (torch.float16, torch.bfloat16, torch.float32)
-    scales = (*wide, torch.uint8, torch.float8_e8m0fnu) if is_scale else wide
-    alike = (scales, (torch.int8, torch.uint8), (torch.int32, torch.int64))
-    return dtype == wanted or any(dtype in kind and wanted in kind for kind in alike)
+    exponents, wide = (torch.uint8, torch.float8_e8m0fnu), (torch.float16, torch.bfloat16, torch.float32)
+    if is_scale:
+        return dtype == wanted or (dtype in exponents and wanted != FP8) or (dtype in wide and wanted in wide)
+    return dtype == wanted or (dtype, wanted) in _ALIKE or (dtype in wide and wanted in wide)

@@ -39,10 +39,10 @@ class _Transposed(Codec):
         zeros = Entry((groups, rows * self.grid.bits // 32), torch.int32)
         return {ZEROS: zeros, self.scale: Entry((groups, rows), torch.float16)}
 
-
-def _half(scales: Tensor) -> Tensor:
-    """The scale of a group of zeros may be too small for float16."""
-    return scales.abs().float().clamp_(min=2.0**-24).copysign_(scales).half().T
+    def _halves_and_zeros(self, linear: Linear) -> tuple[Tensor, Tensor]:
+        scales, zeros = self._tiles(linear, linear.weight.scales), linear.weight.zeros
+        halves = scales.abs().float().clamp_(min=2.0**-24).copysign_(scales).half()  # a group of zeros' may be smaller
+        return halves.T, torch.zeros_like(scales, dtype=torch.int8) if zeros is None else self._tiles(linear, zeros)
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,10 @@ class GptqCodec(_Transposed):
         return layout | ({self.groups: Entry((shape[1],), torch.int32)} if self.indexed else {})
 
     def encode(self, linear: Linear) -> dict[str, Tensor]:
-        bits, (scales, zeros, groups) = self.grid.bits, self._tiles(linear)
+        bits, codes, (scales, zeros) = self.grid.bits, linear.weight.codes, self._halves_and_zeros(linear)
+        groups = self._adjacent(codes.shape[1], codes.device) if linear.groups is None else linear.groups
         zeros = pack((zeros - int(self.less_one)).T.contiguous(), bits)
-        return {CODES: pack(linear.weight.codes, bits).T, ZEROS: zeros, self.scale: _half(scales), self.groups: groups}
+        return {CODES: pack(codes, bits).T, ZEROS: zeros, self.scale: scales, self.groups: groups}
 
     def _zeros(self, words: Tensor, rows: int) -> Tensor:
         bits = self.grid.bits
@@ -86,9 +87,9 @@ class AwqCodec(_Transposed):
         return {CODES: Entry((shape[1], shape[0] // 8), torch.int32)} | self._scales(shape)
 
     def encode(self, linear: Linear) -> dict[str, Tensor]:
-        scales, zeros, _ = self._tiles(linear)
+        scales, zeros = self._halves_and_zeros(linear)
         codes, zeros = (pack(each.T.unflatten(1, (-1, 4, 2)).mT.flatten(1), 4) for each in (linear.weight.codes, zeros))
-        return {CODES: codes, ZEROS: zeros, self.scale: _half(scales)}
+        return {CODES: codes, ZEROS: zeros, self.scale: scales}
 
     def _zeros(self, words: Tensor, rows: int) -> Tensor:
         return unpack(words, 4, rows).unflatten(1, (-1, 2, 4)).mT.flatten(1).T.contiguous()
