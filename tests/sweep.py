@@ -32,6 +32,9 @@ LOADERS = ROOT / "quantkit/configs/loaders.yaml"
 OUTCOMES = {"loads": "yes", "raises": "no", "wrong": "no, silently"}
 DEFAULT = "compressed-tensors"
 FORMATS = {"gptq": {}, "awq": {}, "fp8": {}, "mxfp4": {}, "modelopt": {"scheme": "fp8-tensor"}}
+WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+# Failures that come of the CPU, or of a tiny model's shapes.
+ONLY_HERE = re.compile("for the current device|incompatible with GPTQMarlin|divisible by|exceeds dimension")
 SERVERS = ("vllm", "sglang")
 OTHER_ON_A_GPU = {"vllm": (), "sglang": ("glm4_moe", "glm4v_moe")}  # there, shared experts join the routed ones
 IDS = torch.randint(shrink.TEXT_IDS.start, shrink.TEXT_IDS.stop, (8, 32), generator=torch.Generator().manual_seed(0))
@@ -85,7 +88,7 @@ def try_type(kind, work):
         return {"result": "FAILS", "note": repr(error)[:300]}
     verdict = report["engines"]["transformers"]
     facts = {"experts": bool(report["tokens_per_expert"]), "transformers": verdict["loads"]}
-    return {"result": "passes", **facts, "formats": in_other_formats(work)}
+    return {"result": "passes", **facts, "formats": in_other_formats(kind, work)}
 
 
 def run_loader(python, engine, folders):
@@ -95,13 +98,15 @@ def run_loader(python, engine, folders):
     return version, {Path(result["folder"]): result for result in map(json.loads, lines)}
 
 
-def in_other_formats(work):
+def in_other_formats(kind, work):
     """Results for the engines' loaders alone. Gives each format with the engines whose kernels would take it."""
-    takers = {}
+    takers, sources = {}, dict.fromkeys(FORMATS, work / "source")
+    with suppress(Exception):  # blocks need keys and values of 128 rows
+        sources["fp8"] = shrink.save(work / "wide", kind, **WIDE_HEADS)
     for name, settings in FORMATS.items():
         with suppress(quantkit.QuantkitError):
             options = {"method": "rtn", "format": name, "dataset": work / "rows.jsonl", "force": True}
-            verdicts = quantkit.quantize(work / "source", work / name, **options, **settings)["engines"]
+            verdicts = quantkit.quantize(sources[name], work / name, **options, **settings)["engines"]
             takers[name] = [engine for engine in SERVERS if verdicts[engine]["loads"] is not False]
     return takers
 
@@ -116,6 +121,8 @@ def try_engine(python, engine, work, results):
         ours, source = (found.get(work / kind / each, {"outcome": None}) for each in (name, "source"))
         if ours["outcome"] == "wrong" and ours["detail"] == source.get("detail"):
             return "loads"
+        if ONLY_HERE.search(ours.get("detail", "")):
+            return None
         builds = source["outcome"] == "loads" or found.get(work / kind / "coarse", {}).get("outcome") == "loads"
         counts = kind not in OTHER_ON_A_GPU[engine] and (builds or ours["outcome"] in ("loads", "lacks"))
         return ours["outcome"] if counts else None

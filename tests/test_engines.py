@@ -47,6 +47,8 @@ def test_a_chosen_engine_must_load_the_result(llama, out):
     ("kind", "settings"),
     [
         ("granitemoe", {}),
+        ("qwen3_moe", {"scheme": "nvfp4a16"}),
+        ("qwen3_moe", {"format": "awq"}),
         ("qwen3_moe", {"symmetric": False}),
         ("qwen3_moe", {"rules": [{"match": "experts", "skip": True}]}),
         ("qwen3_moe", {"rules": [{"match": "experts", "layers": 0, "group_size": 32}]}),
@@ -55,8 +57,15 @@ def test_a_chosen_engine_must_load_the_result(llama, out):
 def test_transformers_raises_where_it_cannot_read_the_experts(kind, settings, tmp_path, out):
     report = quantkit.quantize(shrink.save(tmp_path / kind, kind), out, method="rtn", **settings)
     assert report["engines"]["transformers"]["loads"] is False and report["engines"]["vllm"]["loads"]
-    with pytest.raises((OSError, RuntimeError)):
+    with pytest.raises((ImportError, OSError, RuntimeError)):
         AutoModelForCausalLM.from_pretrained(out)
+
+
+@pytest.mark.parametrize(("kind", "format"), [("falcon", "gptq"), ("gpt_neox", "awq"), ("llama", "modelopt")])
+def test_transformers_is_stopped_where_it_would_leave_weights_random(kind, format, tmp_path, out):
+    scheme = "fp8" if format == "modelopt" else "w4a16"
+    report = quantkit.quantize(shrink.save(tmp_path / kind, kind), out, method="rtn", format=format, scheme=scheme)
+    assert report["engines"]["transformers"]["loads"] is False and "transformers_weights" in config_of(out)
 
 
 def test_the_documented_way_into_transformers_for_fused_experts(tmp_path, out, rows):
@@ -135,8 +144,8 @@ def test_the_engines_own_loader_on_every_scheme_and_format(engine, request, tmp_
         pytest.skip(f"needs --{engine}-python")
     schemes = [{"scheme": scheme, "activations": each} for scheme, (_, inputs) in SCHEMES.items() for each in inputs]
     schemes += [{"scheme": "fp8-tensor", "kv_cache": "fp8"}, {"rules": MIXED}]
-    heads, expected = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}, {}
-    sources = [shrink.save(tmp_path / kind, kind, **heads) for kind in ("qwen3", "qwen3_moe", "gpt_oss")]
+    expected = {}
+    sources = [shrink.save(tmp_path / kind, kind, **sweep.WIDE_HEADS) for kind in ("qwen3", "qwen3_moe", "gpt_oss")]
     for source, format, (number, settings) in product(sources, every_format(), enumerate(schemes)):
         if (source.name == "gpt_oss") == (format == "mxfp4"):
             with suppress(quantkit.QuantkitError):

@@ -8,7 +8,7 @@ from quantkit.model.tree import Absorber
 from quantkit.processors import ROUNDED, Problem
 from quantkit.processors import gptq as solver
 from quantkit.processors.awq import awq
-from quantkit.processors.drift import LARGE_STREAM, Drift, relevance
+from quantkit.processors.drift import LARGE_STREAM, Drift, relevance, sink_emphasis
 from quantkit.processors.folding import fold, storable
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import Hessian, energy
@@ -120,6 +120,7 @@ def test_drift_is_corrected_as_far_as_it_holds_on_other_tokens(problem, of_outpu
 def test_only_the_gap_of_a_far_larger_stream_counts_less():
     stream = torch.ones(5, 8) * torch.tensor([1000.0, 1, 2, 0, 1])[:, None]
     assert relevance(stream, True).flatten().tolist() == pytest.approx([LARGE_STREAM[True] / 1000, 1, 1, 1, 1])
+    assert (sink_emphasis(stream).flatten() > 1).tolist() == [True, False, False, False, False]
 
 
 def test_a_singular_hessian_raises_the_damping_and_an_empty_one_rounds(problem):

@@ -1,4 +1,4 @@
-# What each engine's weight loader does with our result, by model type. tests/sweep.py writes this.
+# What each engine's loader does with our result, by format and model type. tests/sweep.py writes this.
 vllm:
   version: 0.36.0
   lacks: [big_bird, gpt_neo, gpt_neox_japanese, megatron-bert, mpt, rembert, roformer, rwkv, xglm]
@@ -20,6 +20,66 @@ vllm:
       starcoder2, vaultgemma, youtu]
     raises: [bloom, zaya]
     wrong: [gpt_oss]
+  gptq:
+    loads: [afmoe, apertus, apertus1p5_text, arcee, aria_text, axk1, axk2, bert-generation, biogpt, bitnet,
+      chameleon, codegen, cohere, cohere2, cohere2_moe, cohere2_vision, cohere_compass_text, ctrl, cwm,
+      deepseek_v2, deepseek_v3, doge, dots1, electra, ernie4_5, ernie4_5_moe, exaone, exaone4, exaone4_5,
+      exaone_moe, flex_olmo, gemma, gemma2, gemma3, gemma3_text, gemma3n, gemma3n_text, gemma4, gemma4_text,
+      gemma4_unified_text, glm, glm4_moe, glm4_moe_lite, glm4v_moe, glmasr, gpt-sw3, gpt2, gpt_bigcode,
+      gpt_neox, gptj, granite, granite_speech, granite_speech_plus, granite_swa, granitemoe, granitemoe_swa,
+      granitemoeshared, helium, hunyuan_v1_dense, hunyuan_v1_moe, hyperclovax, idefics3, internlm3, internvl,
+      iquestcoder, jais2, kolibri1, kolibri1_1, lfm2_moe, lfm3, lfm3_vl, llama, llama4, llama4_text, llava,
+      llava_next, llava_next_video, llava_onevision, mellum, minimax_m3_vl_text, ministral, ministral3,
+      mistral, mistral3, mistral4, mixtral, modernbert-decoder, moshi, nanochat, nemotron, olmo, olmo2,
+      olmo3, olmoe, opt, paddleocr_vl, persimmon, phi, phi3, qwen2, qwen2_5_vl, qwen2_audio, qwen2_moe,
+      qwen2_vl, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next, qwen3_vl,
+      qwen3_vl_moe, sarvam_mla, seed_oss, smollm3, smolvlm, solar_open, stablelm, starcoder2, vaultgemma,
+      youtu]
+    raises: [beam, bloom, glm4, gpt_oss, minicpm3, minicpmv4_6, minicpmv4_7, minimax_m2, phimoe, zaya]
+    wrong: []
+  awq:
+    loads: [afmoe, apertus, apertus1p5_text, arcee, aria_text, axk1, axk2, beam, bert-generation, biogpt,
+      bitnet, chameleon, codegen, cohere, cohere2, cohere2_moe, cohere2_vision, cohere_compass_text, ctrl,
+      cwm, deepseek_v2, deepseek_v3, doge, dots1, electra, ernie4_5, ernie4_5_moe, exaone, exaone4, exaone4_5,
+      exaone_moe, flex_olmo, gemma, gemma2, gemma3, gemma3_text, gemma4, gemma4_text, gemma4_unified_text,
+      glm, glm4, glm4_moe, glm4_moe_lite, glm4v_moe, glmasr, gpt-sw3, gpt2, gpt_bigcode, gpt_neox, gptj,
+      granite, granite_speech, granite_speech_plus, granite_swa, granitemoe, granitemoe_swa, granitemoeshared,
+      helium, hunyuan_v1_dense, hunyuan_v1_moe, hyperclovax, idefics3, internlm3, internvl, iquestcoder,
+      jais2, kolibri1, kolibri1_1, laguna, lfm2_moe, lfm3, lfm3_vl, llama, llama4, llama4_text, llava,
+      llava_next, llava_next_video, mellum, minicpm3, minicpm_ocr, minicpmv4_6, minicpmv4_7, minimax_m2,
+      minimax_m3_vl_text, ministral, ministral3, mistral, mistral3, mistral4, mixtral, modernbert-decoder,
+      moshi, nanochat, nemotron, olmo, olmo2, olmo3, olmoe, opt, paddleocr_vl, persimmon, phi, phi3, phimoe,
+      qwen2, qwen2_5_vl, qwen2_audio, qwen2_moe, qwen2_vl, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text,
+      qwen3_5_text, qwen3_moe, qwen3_next, qwen3_vl, qwen3_vl_moe, sarvam_mla, seed_oss, smollm3, smolvlm,
+      solar_open, stablelm, starcoder2, vaultgemma, youtu]
+    raises: [bloom, gemma3n, gemma3n_text, gpt_oss, llava_onevision, zaya]
+    wrong: []
+  fp8:
+    loads: [bert-generation, biogpt, codegen, ctrl, electra, gpt-sw3, gpt2, gpt_neox, gptj, modernbert-decoder,
+      olmoe, opt, persimmon]
+    raises: [bloom, gemma4_unified_text, gpt_bigcode, mamba2, phi3, zaya]
+    wrong: []
+  mxfp4:
+    loads: [gpt_oss]
+    raises: []
+    wrong: []
+  modelopt:
+    loads: [afmoe, apertus, apertus1p5_text, arcee, aria_text, axk1, axk2, beam, bert-generation, biogpt,
+      bitnet, chameleon, codegen, cohere, cohere2, cohere2_moe, cohere2_vision, cohere_compass_text, ctrl,
+      cwm, deepseek_v2, deepseek_v3, doge, dots1, electra, ernie4_5, ernie4_5_moe, exaone, exaone4, exaone4_5,
+      falcon_h1, flex_olmo, gemma, gemma2, gemma3, gemma3_text, gemma4, gemma4_text, gemma4_unified_text,
+      glm, glm4, glm4_moe, glm4_moe_lite, glm4v_moe, glmasr, gpt-sw3, gpt2, gpt_bigcode, gpt_neox, gptj,
+      granite, granite_speech, granite_speech_plus, granite_swa, granitemoe, granitemoe_swa, granitemoehybrid,
+      granitemoeshared, helium, hunyuan_v1_dense, hunyuan_v1_moe, hyperclovax, idefics3, internlm3, internvl,
+      iquestcoder, jais2, kolibri1, kolibri1_1, laguna, lfm2_moe, lfm3, lfm3_vl, llama, llama4, llama4_text,
+      llava, llava_next, llava_next_video, llava_onevision, mamba2, mellum, minicpm3, minicpm_ocr, minicpmv4_6,
+      minicpmv4_7, minimax_m2, minimax_m3_vl_text, ministral, ministral3, mistral, mistral3, mistral4,
+      mixtral, modernbert-decoder, moshi, nanochat, nemotron, nemotron_h, olmo, olmo2, olmo3, olmoe, opt,
+      paddleocr_vl, persimmon, phi, phi3, phimoe, qwen2, qwen2_5_vl, qwen2_audio, qwen2_moe, qwen2_vl,
+      qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next, qwen3_vl, qwen3_vl_moe,
+      sarvam_mla, seed_oss, smollm3, smolvlm, solar_open, stablelm, starcoder2, vaultgemma, youtu]
+    raises: [bloom, gpt_oss, zaya]
+    wrong: [exaone_moe, gemma3n, gemma3n_text]
 sglang:
   version: 1.0.1
   lacks: [bailing_hybrid, bamba, big_bird, biogpt, bloom, deepseek_vl, deepseek_vl_hybrid, falcon, falcon_mamba,
@@ -42,3 +102,57 @@ sglang:
       qwen3_omni_moe_thinker, recurrent_gemma, seed_oss, smollm3, smolvlm, solar_open, stablelm, vaultgemma,
       vibevoice_asr, video_llama_3, video_llava, vipllava, youtu]
     wrong: [gpt_oss]
+  gptq:
+    loads: [apertus, apertus1p5, apertus1p5_text, arcee, aya_vision, bitnet, chameleon, cohere, cohere2,
+      cohere2_moe, cohere_compass, cohere_compass_text, ctrl, cwm, diffllama, dots1, emu3, ernie4_5, ernie4_5_moe,
+      exaone4_5, fast_vlm, flint, fun_asr_nano, fuyu, gemma, gemma2, gemma3_text, glm4, glm4v, glm_ocr,
+      glmasr, got_ocr2, gpt-sw3, gpt2, gpt_neox, gptj, granite, granite_docling, granite_swa, granitemoe,
+      granitemoe_swa, granitemoeshared, helium, hy_v3, hyperclovax, idefics2, idefics3, internlm3, iquestcoder,
+      jais2, laguna, lfm2_vl, lfm3, llama, llama4, llava, llava_next, llava_next_video, llava_onevision,
+      mellum, minicpmv4_6, minicpmv4_7, minimax_m2, ministral, ministral3, mistral, mistral3, mixtral,
+      muse_glimmer, nanochat, nemotron, olmo2, olmo3, olmoe, omniasr, opt, paddleocr_vl, phi3, qwen2,
+      qwen2_5_omni_thinker, qwen2_5_vl, qwen2_audio, qwen2_moe, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text,
+      qwen3_5_text, qwen3_moe, qwen3_next, qwen3_omni_moe, qwen3_omni_moe_thinker, qwen3_vl, qwen3_vl_moe,
+      recurrent_gemma, seed_oss, smollm3, smolvlm, solar_open, starcoder2, vaultgemma, vibevoice_asr,
+      video_llama_3, video_llava, vipllava]
+    raises: [afmoe, beam, deepseek_v2, deepseek_v3, glm4_moe_lite, gpt_bigcode, minicpm3, sarvam_mla,
+      stablelm, voxtral, youtu]
+    wrong: [gpt_oss]
+  awq:
+    loads: [apertus, apertus1p5, apertus1p5_text, arcee, aya_vision, bitnet, chameleon, cohere, cohere2,
+      cohere2_moe, cohere_compass, cohere_compass_text, ctrl, cwm, diffllama, dots1, emu3, ernie4_5, ernie4_5_moe,
+      exaone4_5, fast_vlm, flint, fun_asr_nano, fuyu, gemma, gemma2, gemma3_text, glm4, glmasr, got_ocr2,
+      gpt-sw3, gpt2, gpt_bigcode, gpt_neox, gptj, granite, granite_docling, granite_swa, granitemoe, granitemoe_swa,
+      granitemoeshared, helium, hy_v3, hyperclovax, idefics2, idefics3, internlm3, iquestcoder, jais2,
+      laguna, lfm3, llama, llama4, llava_next, llava_next_video, llava_onevision, mellum, minimax_m2,
+      ministral, ministral3, mistral, mixtral, nanochat, nemotron, olmo2, olmo3, olmoe, omniasr, opt,
+      phi3, qwen2, qwen2_5_omni_thinker, qwen2_5_vl, qwen2_audio, qwen2_moe, qwen3, qwen3_5, qwen3_5_moe,
+      qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next, qwen3_omni_moe_thinker, qwen3_vl, qwen3_vl_moe,
+      recurrent_gemma, seed_oss, smollm3, smolvlm, solar_open, starcoder2, vaultgemma, vibevoice_asr,
+      video_llama_3, video_llava, vipllava, youtu]
+    raises: [afmoe, beam, deepseek_v2, deepseek_v3, glm4_moe_lite, llava, minicpm3, minicpmv4_6, minicpmv4_7,
+      muse_glimmer, sarvam_mla, stablelm]
+    wrong: [glm4v, gpt_oss, qwen3_omni_moe, voxtral]
+  fp8:
+    loads: [ctrl, fuyu, gpt-sw3, gpt2, gpt_neox, gptj, olmoe, opt]
+    raises: [gpt_bigcode, phi3]
+    wrong: []
+  mxfp4:
+    loads: [gpt_oss]
+    raises: []
+    wrong: []
+  modelopt:
+    loads: [afmoe, apertus, arcee, cohere, cohere2, cohere2_moe, deepseek_v2, deepseek_v3, ernie4_5_moe,
+      flint, gemma, gemma2, gemma3_text, glm4, glm4_moe_lite, glmasr, gpt-sw3, gpt2, gpt_bigcode, granite,
+      granite_swa, granitemoe, granitemoe_swa, granitemoehybrid, granitemoeshared, hy_v3, internlm3, iquestcoder,
+      laguna, lfm3, llama, llama4, mellum, minicpm3, minicpmv4_6, minicpmv4_7, minimax_m2, ministral3,
+      mistral, mixtral, muse_glimmer, olmo2, olmo3, olmoe, opt, phi3, qwen2, qwen2_5_vl, qwen2_audio,
+      qwen2_moe, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next, qwen3_vl,
+      qwen3_vl_moe, sarvam_mla, starcoder2]
+    raises: [beam, qwen3_omni_moe, stablelm]
+    wrong: [apertus1p5, apertus1p5_text, aya_vision, bitnet, chameleon, cohere_compass, cohere_compass_text,
+      ctrl, cwm, diffllama, dots1, emu3, ernie4_5, exaone4_5, fast_vlm, fun_asr_nano, fuyu, glm4v, got_ocr2,
+      gpt_neox, gpt_oss, gptj, granite_docling, helium, hyperclovax, idefics2, idefics3, jais2, llava,
+      llava_next, llava_next_video, llava_onevision, ministral, nanochat, nemotron, omniasr, qwen2_5_omni_thinker,
+      qwen3_omni_moe_thinker, recurrent_gemma, seed_oss, smollm3, smolvlm, solar_open, vaultgemma, vibevoice_asr,
+      video_llama_3, video_llava, vipllava, voxtral, youtu]

@@ -1,8 +1,9 @@
 """Whether transformers loads a result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
+from torch import nn
 
 from quantkit.engines.verdict import Verdict
 from quantkit.formats.declaration import Declaration
@@ -17,24 +18,16 @@ Objections = Iterator[tuple[str, bool]]  # a reason, and whether no error would 
 
 
 def verdict(declaration: Declaration, format: Format) -> Verdict:
-    checks = {
-        "compressed-tensors": _compressed_tensors,
-        "fp8": _fp8,
-        "modelopt": _modelopt,
-        "mxfp4": lambda *_: iter(()),
-    }
-    found = list(checks.get(format.name, _through_gptqmodel)(declaration, format))
+    found = list(_CHECKS.get(format.name, _through_gptqmodel)(declaration, format))
     if found:
         reason, silent = max(found, key=lambda objection: objection[1])
         return Verdict(False, reason, silent=silent)
-    if format.name not in checks:
+    if format.name not in _CHECKS:
         return Verdict(True, "with optimum and gptqmodel installed")
-    bfloat16 = format.name == "compressed-tensors" and any(
-        name_of(grid)[:2] in ("mx", "nv") for grid in declaration.targets
-    )
-    return Verdict(
-        True, "only with dtype=bfloat16" if bfloat16 and declaration.model.checkpoint.dtype != torch.bfloat16 else None
-    )
+    small_groups = any(name_of(grid).startswith(("mx", "nv")) for grid in declaration.targets)
+    if format.name == "compressed-tensors" and small_groups and declaration.model.checkpoint.dtype != torch.bfloat16:
+        return Verdict(True, "only with dtype=bfloat16")
+    return Verdict(True)
 
 
 def _experts(declaration: Declaration) -> dict[str, Grid]:
@@ -54,13 +47,17 @@ def _linears(declaration: Declaration) -> list[str]:
     ]
 
 
-def _converting(declaration: Declaration) -> Objections:
-    """What goes wrong in its renaming and fusing of tensors."""
-    names = declaration.model.names
-    if _experts(declaration).keys() & set(names.unread_experts):
+def _fusing(declaration: Declaration, format: Format) -> Objections:
+    model, unread = declaration.model, set(declaration.model.names.unread_experts)
+    if format.name != "compressed-tensors":  # the only one for which it makes a module of each expert
+        unread |= {path for path, block in model.experts.items() if block.layout.unfused_on_load}
+    if _experts(declaration).keys() & unread:
         yield "it reads this architecture's experts only fused and unquantized", True
-    if names.conversion_breaks(_linears(declaration)):
-        yield "this release fails on the tensors that it rearranges, once any others are quantized", False
+
+
+def _subclasses(declaration: Declaration) -> Objections:
+    if any(type(declaration.model.module.get_submodule(path)) is not nn.Linear for path in _linears(declaration)):
+        yield "in this format it passes over this architecture's own kind of Linear", True
 
 
 def _needs_weights(declaration: Declaration) -> Objections:
@@ -71,7 +68,9 @@ def _needs_weights(declaration: Declaration) -> Objections:
 
 def _compressed_tensors(declaration: Declaration, format: Format) -> Objections:
     model, experts = declaration.model, _experts(declaration)
-    yield from _converting(declaration)
+    yield from _fusing(declaration, format)
+    if model.names.conversion_breaks(_linears(declaration)):
+        yield "this release fails on the tensors that it rearranges, once any others are quantized", False
     fused = {path for path, block in model.experts.items() if not block.layout.unfused_on_load}
     skipped = (model.names.entries[f"{path}.down_proj.weight"] for path in fused - experts.keys())
     grids = {experts[path] for path in fused & experts.keys()}
@@ -82,6 +81,8 @@ def _compressed_tensors(declaration: Declaration, format: Format) -> Objections:
             yield "it cannot decode asymmetric experts", False
         if name_of(grid) in ("nvfp4", "mxfp8", "fp8-block", "w8a8"):
             yield f"it cannot decode experts in {name_of(grid)}", True
+    if declaration.cache and not hasattr(model.config, "num_key_value_heads"):
+        yield "it wants num_key_value_heads in the config of a model with a quantized cache", False
     for key, (*_, columns) in declaration.shapes.items():
         if (inputs := declaration.grids[key].inputs) and columns % (inputs.group_size or 1):
             yield f"it cannot round the {columns} inputs of {key} in groups of {inputs.group_size}", False
@@ -90,31 +91,36 @@ def _compressed_tensors(declaration: Declaration, format: Format) -> Objections:
 
 
 def _fp8(declaration: Declaration, format: Format) -> Objections:
-    yield from _converting(declaration)
-    for grid in declaration.targets:
-        if isinstance(format, Fp8) and not format.suits("transformers", grid):
-            yield "the scales are named for another engine", True
-    ragged = [
-        (key, size % tiles == 0)
-        for key, shape in declaration.shapes.items()
-        for grid in [declaration.grids[key]]
-        for size, tile, tiles in zip(
-            shape[-2:], (grid.block_rows, grid.group_size), grid.tiles(*shape[-2:]), strict=True
-        )
-        if tile and size % tile and tiles > 1
-    ]
+    yield from _fusing(declaration, format)
+    yield from _subclasses(declaration)
+    if isinstance(format, Fp8) and not all(format.suits("transformers", grid) for grid in declaration.targets):
+        yield "the scales are named for another engine", True
+    ragged = {}
+    for key, shape in declaration.shapes.items():
+        grid = declaration.grids[key]
+        sides = zip(shape[-2:], (grid.block_rows, grid.group_size), grid.tiles(*shape[-2:]), strict=True)
+        if uneven := [size % count for size, block, count in sides if block and size % block and count > 1]:
+            ragged[key] = any(uneven)
     if ragged:  # it takes the blocks to be of equal size, and raises only if they cannot be
-        yield f"its decoder gets the ragged blocks of {ragged[0][0]} wrong", all(even for _, even in ragged)
-
-
-def _modelopt(declaration: Declaration, format: Format) -> Objections:
-    yield "it has no reader for this format", True
+        yield f"its decoder gets the ragged blocks of {next(iter(ragged))} wrong", not any(ragged.values())
 
 
 def _through_gptqmodel(declaration: Declaration, format: Format) -> Objections:
     if _experts(declaration):
         yield "it reads no experts in this format; GPTQModel's own loader does", True
-    if len(declaration.targets) > 1 or (format.mixes and declaration.lookalikes):
+    skips = any(name in declaration.in_layers for tree in declaration.trees for name in tree.dense)
+    if format.mixes and (len(declaration.targets) > 1 or skips):
         yield "it treats all layers alike; GPTQModel's own loader reads exceptions", True
-    yield from _converting(declaration)
+    if format.name != "awq":
+        yield from _subclasses(declaration)
+    elif compat.wants_awq_activation_scales(declaration.model.module.config.model_type):
+        yield "for this architecture it wants scales on the activation function, which engines do not take", True
     yield from _needs_weights(declaration)
+
+
+_CHECKS: dict[str, Callable[[Declaration, Format], Iterable[tuple[str, bool]]]] = {
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "modelopt": lambda *_: [("it has no reader for this format", True)],
+    "mxfp4": lambda *_: [],
+}

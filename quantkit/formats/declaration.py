@@ -63,13 +63,13 @@ class Declaration:
         return self.grids[self.model.parts(index, group.first)[0].key]
 
     @property
-    def _has_towers(self) -> bool:
+    def has_towers(self) -> bool:
         return self.model.module.config is not self.model.config
 
     @property
     def _renamed(self) -> bool:
         """Whether engines are known to put other things before the layers of such a model."""
-        return self._has_towers or bool(self.model.experts)
+        return self.has_towers or bool(self.model.experts)
 
     @cached_property
     def _quantized(self) -> dict[str, str]:
@@ -108,9 +108,7 @@ class Declaration:
     @cached_property
     def in_layers(self) -> list[str]:
         """The names within a layer that are quantized in any."""
-        names = (
-            name for key, path in self._quantized.items() for name in ((key,) if self._block(path) else (key, path))
-        )
+        names = (name for both in self._quantized.items() for name in both)
         return [*{re.split(r"\.\d+\.", name, maxsplit=1)[-1]: None for name in names}]
 
     @cached_property
@@ -145,7 +143,7 @@ class Declaration:
             if whole != name or ("." in name and (self._renamed or not re.search(r"\.\d+\.", name))):
                 endings.add(_anywhere(whole))
         patterns = [_pattern(ending) for ending in sorted(endings)]
-        if self._has_towers:  # SGLang gives some towers' Linears no name, or only the end of one
+        if self.has_towers:  # SGLang gives some towers' Linears no name, or only the end of one
             patterns.append(rf"re:(?!.*{self.model.prefix.rpartition('.')[2]}\.\d)")
         return [each for each in patterns if not any(map(re.compile(each[3:]).match, quantized))]
 
@@ -159,4 +157,4 @@ class Declaration:
         names = [name for name in self.unquantized if any(each in name for each in self.in_layers)]
         alone = (name for name in names if not any(re.match(each[3:], name) for each in self._parts))
         entries = [*self._parts, *(_pattern(_anywhere(each)) for name in alone for each in (name, _joined(name)))]
-        return [*dict.fromkeys(map(_as_regex, entries))] if names or self._has_towers else []
+        return [*dict.fromkeys(map(_as_regex, entries))] if names or self.has_towers else []

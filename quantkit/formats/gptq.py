@@ -140,6 +140,8 @@ class Gptq(Format):
             **words(usual),
             "checkpoint_format": "gptq" if self._first else "gptq_v2",
             "lm_head": False,
+            # A model with towers may be opened without them, under another prefix. There the reader must guess.
+            **({} if declaration.has_towers else {"block_name_to_quantize": declaration.model.prefix}),
             "modules_in_block_to_quantize": [[name] for name in declaration.in_layers],
         } | ({"dynamic": dynamic} if dynamic else {})
 

@@ -18,7 +18,7 @@ from quantkit.loopers.sensitivity import Sensitivity
 from quantkit.model.activations import PIECE, Activations, Batch, middle_token
 from quantkit.model.handover import State
 from quantkit.model.tree import InputGroup, LayerTree
-from quantkit.processors.drift import Drift, relevance
+from quantkit.processors.drift import Drift, relevance, sink_emphasis
 from quantkit.processors.statistics import Hessian, sample_step
 
 
@@ -186,6 +186,8 @@ class Capture:
             relevance(self.stream, bool(self.model.experts)) if writer and isinstance(self.stream, Tensor) else None
         )
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
+        if weights is None and not writer and isinstance(self.stream, Tensor):
+            weights = sink_emphasis(self.stream).to(x.dtype)
         middle = middle_token(batch.lengths)  # batches of one row take turns
         for start, stop in pairwise([*range(0, middle, PIECE), *range(middle, len(x), PIECE), len(x)]):
             part = x[start:stop]

@@ -9,7 +9,7 @@ from quantkit.loopers.work import Work
 from quantkit.model.prefetch import Tensors, prefetched
 from quantkit.progress import Progress
 
-MOST_AT_ONCE = {"cpu": 2, "cuda": 6}  # shards on their way in, and as many on their way out
+MOST_AT_ONCE = {"cpu": 2, "cuda": 4}  # shards on their way in, and as many on their way out
 
 
 def run(

@@ -37,6 +37,10 @@ def attentions(model: StreamedModel, index: int) -> dict[str, str]:
     return found
 
 
+class _Unknown(QuantkitError, AttributeError):
+    pass
+
+
 class _Cache:
     """Holds nothing, which is right for whole rows."""
 
@@ -45,6 +49,12 @@ class _Cache:
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self._tap(keys, values)
+
+    def get_seq_length(self, *_: Any) -> int:
+        return 0
+
+    def __getattr__(self, name: str) -> Any:
+        raise _Unknown(f"This model keeps more than keys and values in its cache ({name}), so that cannot be rounded.")
 
 
 def tapped(attention: nn.Module, tap: Tap) -> AbstractContextManager[Any]:
@@ -74,7 +84,7 @@ def require_plain_caches(model: StreamedModel) -> None:
                     hooks.enter_context(tapped(layer.get_submodule(name), partial(watch, tensors)))
                 try:
                     trace(layer, call)
-                except (AttributeError, TypeError):
+                except _Unknown:
                     raise refuse(f"layer {index} keeps more than keys and values in its cache") from None
             for name, tensors in seen.items():
                 if [tensor.shape[::2] for tensor in tensors] != [(2, TOKENS)] * 2:

@@ -24,6 +24,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 
 from quantkit.errors import QuantkitError, UnsupportedModel, gist
@@ -98,6 +99,10 @@ def loads_packed(empty: Any, linears: list[str]) -> bool:
     except AttributeError:
         return False
     return True
+
+
+def wants_awq_activation_scales(model_type: str) -> bool:
+    return model_type in AWQ_SCALES_MAPPINGS
 
 
 def kept_in_float32(model: Any, name: str) -> bool:

@@ -12,6 +12,7 @@ from quantkit.processors.feedback import cholesky
 from quantkit.processors.statistics import diagonal, median
 
 RIDGE = 0.2  # shares of the Hessian's diagonal, and of its median, that are added to it
+SINK_STREAM, SINK_EMPHASIS = 15.0, 16.0  # a token whose stream is that many times the median is a sink
 LARGE_STREAM = {False: 15.0, True: 3.0}  # times the median, by whether the model has experts; each as it measures best
 
 
@@ -21,6 +22,16 @@ def most_strength(effort: str | None, bits: int) -> float:
     Only `best` on coarse grids, where the drift is largest, measures better with all of it.
     """
     return 1.0 if effort == "best" and bits < 4 else 0.75
+
+
+def sink_emphasis(stream: Tensor) -> Tensor:
+    """What to multiply each token's inputs by, as a column.
+
+    Every token attends to a sink's key and value, but a norm leaves its inputs no larger than the others'. Unless it
+    counts for more, the correction moves them at will.
+    """
+    sizes = torch.linalg.vector_norm(stream, dim=1, keepdim=True).float()
+    return torch.where(sizes > SINK_STREAM * sizes.median(), SINK_EMPHASIS, 1.0)
 
 
 def relevance(stream: Tensor, experts: bool) -> Tensor:
