@@ -48,7 +48,7 @@ def run_job(
             else:
                 summary = job.summary | _machine(device) | {"resumed_layers": work.finished_layers()}
                 progress.planned(summary | {"output": str(folder)})
-                work.durable = job.costly
+                work.durable = job.costly or (folder / REPORT).is_file()
                 outcome = job.run(work)
                 check_output(folder, source.folder, force)
                 report = summary | {"seconds": time.perf_counter() - started} | outcome
