@@ -68,7 +68,8 @@ def llmcompressor(scheme, gptq=False, **options):
         from llmcompressor.modifiers.quantization import QuantizationModifier
 
         model, tokenizer = AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
-        recipe = (GPTQModifier if gptq else QuantizationModifier)(scheme=scheme, ignore=["lm_head"], **options)
+        chosen = {"scheme": scheme} if isinstance(scheme, str) else {"config_groups": {"group_0": scheme}}
+        recipe = (GPTQModifier if gptq else QuantizationModifier)(**chosen, ignore=["lm_head"], **options)
         dataset = Dataset.from_dict({"input_ids": ROWS.tolist()})
         oneshot(model=model, processor=tokenizer, recipe=recipe, dataset=dataset, num_calibration_samples=len(ROWS))
         model.save_pretrained(folder, save_compressed=True)
@@ -109,7 +110,9 @@ def modelopt(preset):
 
 CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
 SCHEMES = "W4A16 W4A16_ASYM W8A8 W4A8 W4AFP8 FP8_DYNAMIC FP8_BLOCK NVFP4 NVFP4A16 MXFP4 MXFP4A16 MXFP8"
+OFFSET = {"targets": ["Linear"], "weights": {"strategy": "tensor"}, "input_activations": {"symmetric": False}}
 WRITERS = {
+    "llmcompressor-static-asymmetric": llmcompressor(OFFSET),
     **{f"llmcompressor-{scheme}": llmcompressor(scheme) for scheme in SCHEMES.split()},
     "llmcompressor-FP8-cache": llmcompressor("FP8", kv_cache_scheme=CACHE),
     "llmcompressor-W3A16-gptq": llmcompressor("W3A16", gptq=True),

@@ -9,8 +9,9 @@ import reader
 import shrink
 import tiny
 import torch
+from sweep import WIDE_HEADS
 from tiny import agree, decoded
-from transformers import FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 import quantkit
 from quantkit.formats import every_format
@@ -130,6 +131,19 @@ def test_transformers_reads_the_fp8_format(tmp_path, out, rows, kind, settings):
     ids, theirs = tiny.read_rows(rows), reader.load(out, quantization_config=FineGrainedFP8Config(dequantize=True))
     torch.testing.assert_close(reader.logits(theirs, ids), tiny.their_logits(dense, ids))
     assert 0 < tiny.their_kl(dense, source, ids) < quantkit.evaluate(out, source, dataset=rows)["kl"] < 0.1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="transformers quantizes to FP8 only on a GPU")
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_what_transformers_quantizes_decodes_to_its_own_weights(tmp_path, out, kind):
+    source = shrink.save(tmp_path / "source", kind, torch.bfloat16, **WIDE_HEADS)
+    options = {"quantization_config": FineGrainedFP8Config(), "device_map": "cuda"}
+    AutoModelForCausalLM.from_pretrained(source, **options).save_pretrained(out)
+    assert quantkit.inspect(out)["quantization"]["scheme"] == "fp8-block"
+    quantkit.convert(out, dense := tmp_path / "dense", format="dense")
+    theirs = reader.load(out, quantization_config=FineGrainedFP8Config(dequantize=True))
+    for name, weight in reader.load(dense).named_parameters():
+        assert torch.equal(weight, theirs.get_parameter(name).bfloat16().float()), name
 
 
 def test_scales_that_readers_name_differently_follow_the_engine(llama, out):

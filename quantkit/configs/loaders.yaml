@@ -29,13 +29,13 @@ vllm:
       gpt_neox, gptj, granite, granite_speech, granite_speech_plus, granite_swa, granitemoe, granitemoe_swa,
       granitemoeshared, helium, hunyuan_v1_dense, hunyuan_v1_moe, hyperclovax, idefics3, internlm3, internvl,
       iquestcoder, jais2, kolibri1, kolibri1_1, lfm2_moe, lfm3, lfm3_vl, llama, llama4, llama4_text, llava,
-      llava_next, llava_next_video, llava_onevision, mellum, minimax_m3_vl_text, ministral, ministral3,
-      mistral, mistral3, mistral4, mixtral, modernbert-decoder, moshi, nanochat, nemotron, olmo, olmo2,
-      olmo3, olmoe, opt, paddleocr_vl, persimmon, phi, phi3, qwen2, qwen2_5_vl, qwen2_audio, qwen2_moe,
-      qwen2_vl, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next, qwen3_vl,
-      qwen3_vl_moe, sarvam_mla, seed_oss, smollm3, smolvlm, solar_open, stablelm, starcoder2, vaultgemma,
-      youtu]
-    raises: [beam, bloom, glm4, gpt_oss, minicpm3, minicpmv4_6, minicpmv4_7, minimax_m2, phimoe, zaya]
+      llava_next, llava_next_video, llava_onevision, mellum, minimax_m2, minimax_m3_vl_text, ministral,
+      ministral3, mistral, mistral3, mistral4, mixtral, modernbert-decoder, moshi, nanochat, nemotron,
+      olmo, olmo2, olmo3, olmoe, opt, paddleocr_vl, persimmon, phi, phi3, phimoe, qwen2, qwen2_5_vl, qwen2_audio,
+      qwen2_moe, qwen2_vl, qwen3, qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next,
+      qwen3_vl, qwen3_vl_moe, sarvam_mla, seed_oss, smollm3, smolvlm, solar_open, stablelm, starcoder2,
+      vaultgemma, youtu]
+    raises: [beam, bloom, glm4, gpt_oss, minicpm3, minicpmv4_6, minicpmv4_7, zaya]
     wrong: []
   awq:
     loads: [afmoe, apertus, apertus1p5_text, arcee, aria_text, axk1, axk2, beam, bert-generation, biogpt,
@@ -55,9 +55,16 @@ vllm:
     raises: [bloom, gemma3n, gemma3n_text, gpt_oss, llava_onevision, zaya]
     wrong: []
   fp8:
-    loads: [bert-generation, biogpt, codegen, ctrl, electra, gpt-sw3, gpt2, gpt_neox, gptj, modernbert-decoder,
-      olmoe, opt, persimmon]
-    raises: [bloom, gemma4_unified_text, gpt_bigcode, mamba2, phi3, zaya]
+    loads: [afmoe, apertus, apertus1p5_text, arcee, aria_text, beam, bert-generation, biogpt, bitnet,
+      chameleon, codegen, cohere, cohere2, cohere2_moe, cohere_compass_text, ctrl, cwm, doge, dots1, electra,
+      ernie4_5, ernie4_5_moe, exaone, exaone4, exaone_moe, flex_olmo, gemma, gemma2, gemma3_text, gemma4_unified_text,
+      glm, glm4, glm4_moe, gpt-sw3, gpt2, gpt_neox, gptj, granite, granite_swa, granitemoe, granitemoe_swa,
+      granitemoeshared, helium, hunyuan_v1_dense, hunyuan_v1_moe, hyperclovax, internlm3, iquestcoder,
+      jais2, kolibri1, laguna, lfm2_moe, lfm3, llama, llama4_text, mellum, minimax_m2, minimax_m3_vl_text,
+      ministral, ministral3, mistral, mixtral, modernbert-decoder, moshi, nanochat, nemotron, olmo, olmo2,
+      olmo3, olmoe, opt, persimmon, phi, phi3, phimoe, qwen2, qwen2_moe, qwen3, qwen3_moe, qwen3_next,
+      seed_oss, smollm3, solar_open, stablelm, starcoder2, vaultgemma]
+    raises: [bloom, gpt_oss, zaya]
     wrong: []
   mxfp4:
     loads: [gpt_oss]
@@ -115,8 +122,7 @@ sglang:
       qwen3_5_text, qwen3_moe, qwen3_next, qwen3_omni_moe, qwen3_omni_moe_thinker, qwen3_vl, qwen3_vl_moe,
       recurrent_gemma, seed_oss, smollm3, smolvlm, solar_open, starcoder2, vaultgemma, vibevoice_asr,
       video_llama_3, video_llava, vipllava]
-    raises: [afmoe, beam, deepseek_v2, deepseek_v3, glm4_moe_lite, gpt_bigcode, minicpm3, sarvam_mla,
-      stablelm, voxtral, youtu]
+    raises: [afmoe, beam, gpt_bigcode, stablelm, voxtral]
     wrong: [gpt_oss]
   awq:
     loads: [apertus, apertus1p5, apertus1p5_text, arcee, aya_vision, bitnet, chameleon, cohere, cohere2,
@@ -130,13 +136,17 @@ sglang:
       qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next, qwen3_omni_moe_thinker, qwen3_vl, qwen3_vl_moe,
       recurrent_gemma, seed_oss, smollm3, smolvlm, solar_open, starcoder2, vaultgemma, vibevoice_asr,
       video_llama_3, video_llava, vipllava, youtu]
-    raises: [afmoe, beam, deepseek_v2, deepseek_v3, glm4_moe_lite, llava, minicpm3, minicpmv4_6, minicpmv4_7,
-      muse_glimmer, sarvam_mla, stablelm]
+    raises: [afmoe, beam, llava, minicpm3, minicpmv4_6, minicpmv4_7, muse_glimmer, stablelm]
     wrong: [glm4v, gpt_oss, qwen3_omni_moe, voxtral]
   fp8:
-    loads: [ctrl, fuyu, gpt-sw3, gpt2, gpt_neox, gptj, olmoe, opt]
-    raises: [gpt_bigcode, phi3]
-    wrong: []
+    loads: [afmoe, apertus, apertus1p5_text, arcee, bitnet, chameleon, cohere, cohere2, cohere2_moe, cohere_compass_text,
+      ctrl, cwm, diffllama, dots1, ernie4_5, ernie4_5_moe, flint, fuyu, gemma, gemma2, gemma3_text, glm4,
+      gpt-sw3, gpt2, gpt_neox, gptj, granite, granite_swa, granitemoe, granitemoe_swa, granitemoeshared,
+      helium, hy_v3, hyperclovax, jais2, laguna, lfm3, mellum, minimax_m2, ministral, mixtral, nanochat,
+      nemotron, olmo2, olmo3, olmoe, opt, qwen2, qwen2_moe, qwen3, qwen3_moe, recurrent_gemma, seed_oss,
+      smollm3, solar_open, starcoder2, vaultgemma]
+    raises: [beam, stablelm]
+    wrong: [gpt_oss, internlm3, iquestcoder, llama, ministral3, mistral, phi3]
   mxfp4:
     loads: [gpt_oss]
     raises: []
