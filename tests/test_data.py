@@ -145,7 +145,7 @@ def test_token_ids_are_used_as_they_are_and_need_no_tokenizer(draw, tmp_path):
         ("a.csv", 'text\n"never closed\nmore\n', "not valid CSV"),
         ("a.txt", " \n", "no usable rows"),
         ("a.txt", "text".encode("utf-16"), "not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"text " * 99)[:-9], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"text " * 99, mtime=0)[:-9], "cannot be read"),
         ("a.parquet", b"PAR1", "not a readable Parquet"),
         ("a.xlsx", b"PK", "does not read .xlsx"),
     ],

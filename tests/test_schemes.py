@@ -8,6 +8,7 @@ import shrink
 import tiny
 import torch
 from tiny import agree, decoded
+from transformers import FineGrainedFP8Config
 
 import quantkit
 from quantkit.kernels.levels import E2M1, E4M3, FP8, widened
@@ -158,7 +159,7 @@ def test_ragged_blocks(tmp_path, out):
     verdict = quantkit.quantize(source, out, method="fp8", format="fp8", force=True)["engines"]["transformers"]
     assert "ragged" in verdict["reason"]
     with pytest.raises((OSError, RuntimeError, ValueError)):
-        reader.load(out)
+        reader.load(out, quantization_config=FineGrainedFP8Config(dequantize=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
