@@ -27,7 +27,7 @@ def add_gram(total: Tensor, x: Tensor) -> None:
 
 def _cached_rows(weight: Tensor) -> Iterator[tuple[int, slice]]:
     """A stack of matrices in pieces that stay in the cache."""
-    step = max(1, (1 << (17 if weight.is_cpu else 25)) // weight.shape[2])
+    step = max(1, (1 << (18 if weight.is_cpu else 25)) // weight.shape[2])
     return product(range(len(weight)), (slice(start, start + step) for start in range(0, weight.shape[1], step)))
 
 

@@ -56,6 +56,16 @@ def matrices(chunks: list[Solution]) -> list[tuple[Solution, int]]:
     return [(solution, place) for solution in chunks for place in range(len(solution.quantized.codes))]
 
 
+def _energies(solution: Solution, target: Tensor, hessian: Tensor | None) -> Tensor:
+    """Of each row's error and of the row. Without a Hessian, a CPU is faster on pieces that stay in cache."""
+    step = max(1, (1 << 19) // target[:, 0].numel()) if hessian is None and target.is_cpu else target.shape[1]
+    pieces = []
+    for rows in ((slice(None), slice(start, start + step)) for start in range(0, target.shape[1], step)):
+        wanted, weight = target[rows].float(), replace(solution, quantized=solution.quantized[rows]).weight()
+        pieces.append(torch.stack([energy(weight.sub_(wanted), hessian), energy(wanted, hessian)], -1))
+    return torch.cat(pieces, 1)
+
+
 class Layer:
     """Channel factors are folded only when the layer is packed. Until then it runs with its own norms, and with each
     quantized weight divided by its factors, so that inputs computed before a solve stay valid after it."""
@@ -165,9 +175,7 @@ class Layer:
         for name, count in group.linears.items():
             rows = slice(None), slice(start, start + count)
             self.solved[name].append(part := replace(solution, quantized=solution.quantized[rows]))
-            wanted = target[rows].float()
-            energies = energy(part.weight().sub_(wanted), hessian), energy(wanted, hessian)
-            self._energies[name].append(torch.stack(energies, -1))
+            self._energies[name].append(_energies(part, target[rows], hessian))
             start += count
 
     def decoded(self, *groups: InputGroup) -> dict[str, Weight]:

@@ -9,6 +9,8 @@ from torch.nn.functional import max_pool2d
 from quantkit import kernels
 from quantkit.grids import Grid, Quantized
 
+_FEW_RATIOS = [1.0, 0.92, 1.08, 1.5]  # without data, NVFP4 gains only 2% from all the others
+
 
 def choose_scales(
     weight: Tensor, grid: Grid, linears: Sequence[slice], importance: Tensor | None
@@ -19,12 +21,14 @@ def choose_scales(
     """
     if grid.block_rows != 1:
         return _shared_scales(weight, grid, linears), None
-    if importance is None and grid.floating and grid.bits == 4:
+    ratios = grid.search_ratios()
+    if importance is None:
         importance = torch.ones(weight.shape[::2], device=weight.device)
-    ratios = [1.0] if importance is None else grid.search_ratios()
+        ratios = _FEW_RATIOS if grid.scale_format == "e4m3" else ratios if grid.floating and grid.bits == 4 else [1.0]
     scales, zeros = [], []
     # Small groups have more candidates than weights, so bound how many exist at once.
-    for part in weight.split(max(1, (1 << 25) // (len(ratios) * len(weight) * grid.groups(weight.shape[2]))), 1):
+    at_once = 1 << (18 if weight.is_cpu else 25)
+    for part in weight.split(max(1, at_once // (len(ratios) * len(weight) * grid.groups(weight.shape[2]))), 1):
         scale, zero = grid.candidates(part, ratios)
         if len(ratios) > 1:
             best = kernels.on(weight.device).best_scales(part.float(), importance, scale, zero, grid.levels)[None]
