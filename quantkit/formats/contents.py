@@ -154,7 +154,7 @@ def _take(model: str, module: str, codec: Codec, tensors: dict[str, Entry]) -> C
             raise QuantkitError(f"{model} lacks {name}. Copy the whole model again.")
         if [size for size in entry.shape if size != 1] != [size for size in wanted.shape if size != 1]:
             raise QuantkitError(f"{name} has shape {entry.shape}, but its weight and the config imply {wanted.shape}.")
-        if not _serves_as(entry.dtype, wanted.dtype, leaf == codec.scale):
+        if not _serves_as(entry.dtype, wanted.dtype, leaf == codec.scale and codec.grid.floating):
             raise QuantkitError(f"{name} is stored as {entry.dtype}, but the config implies {wanted.dtype}.")
         entries[leaf] = entry
     for leaf in _UNUSED:
@@ -164,8 +164,9 @@ def _take(model: str, module: str, codec: Codec, tensors: dict[str, Entry]) -> C
     return Coded(module, codec, shape, entries)
 
 
-def _serves_as(dtype: torch.dtype, wanted: torch.dtype, is_scale: bool) -> bool:
+def _serves_as(dtype: torch.dtype, wanted: torch.dtype, of_floats: bool) -> bool:
+    """The scales `of_floats` may be stored as exponents."""
     exponents, wide = (torch.uint8, torch.float8_e8m0fnu), (torch.float16, torch.bfloat16, torch.float32)
-    if is_scale:
+    if of_floats:
         return dtype == wanted or (dtype in exponents and wanted != FP8) or (dtype in wide and wanted in wide)
     return dtype == wanted or (dtype, wanted) in _ALIKE or (dtype in wide and wanted in wide)
