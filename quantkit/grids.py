@@ -81,6 +81,10 @@ class Grid:
         return self.floating and self.bits == 8
 
     @property
+    def is_weight_only_int(self) -> bool:
+        return not self.floating and self.inputs is None
+
+    @property
     def has_static_inputs(self) -> bool:
         return self.inputs is not None and self.inputs.static
 

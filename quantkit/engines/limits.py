@@ -30,10 +30,6 @@ class Matrix:
     def scheme(self) -> tuple[str, str]:
         return settings(self.grid)["scheme"], settings(self.grid)["activations"]
 
-    @property
-    def weight_only_int(self) -> bool:
-        return not (self.grid.floating or self.grid.inputs)
-
     def no_kernel(self) -> str:
         return "it has no kernel for {}{} with activations {}".format(
             "experts in " * bool(self.group.experts), *self.scheme
@@ -46,7 +42,7 @@ def _both(matrix: Matrix, gpus: int, more_experts: set[tuple[str, str]]) -> Iter
     if matrix.format.startswith("gptq") and not (grid.symmetric and grid.bits in (4, 8)):
         yield "in this format it takes only symmetric 4 or 8 bits"
     in_format = {"fp8": {("fp8-tensor", "dynamic"), *_MXFP8}, "modelopt": _MXFP8}.get(matrix.format, more_experts)
-    if group.experts and not matrix.weight_only_int and matrix.scheme not in _EXPERTS | in_format:
+    if group.experts and not matrix.grid.is_weight_only_int and matrix.scheme not in _EXPERTS | in_format:
         yield matrix.no_kernel()
     heads, shared = model.size("num_attention_heads"), model.size("num_key_value_heads")
     if heads % gpus or (shared % gpus and gpus % shared):
@@ -64,7 +60,12 @@ def _both(matrix: Matrix, gpus: int, more_experts: set[tuple[str, str]]) -> Iter
 def vllm(matrix: Matrix, gpus: int) -> Iterator[str]:
     if matrix.grid.shuffled:
         yield "it takes no shuffled groups"
-    if matrix.group.experts and matrix.weight_only_int and not matrix.grid.group_size and matrix.model.width % 128:
+    if (
+        matrix.group.experts
+        and matrix.grid.is_weight_only_int
+        and not matrix.grid.group_size
+        and matrix.model.width % 128
+    ):
         yield "its kernel for experts with a scale for each channel needs a width that 128 divides"
     yield from _both(matrix, gpus, {("w8a8", "dynamic"), *_MXFP8})
 
@@ -76,7 +77,7 @@ def sglang(matrix: Matrix, gpus: int) -> Iterator[str]:
     packed_with_inputs = grid.inputs and not grid.floating and (grid.bits < 8 or grid.group_size)
     if packed_with_inputs or matrix.scheme in (("fp8-block", "none"), ("mxfp8", "none")):
         yield matrix.no_kernel()
-    if matrix.weight_only_int:
+    if matrix.grid.is_weight_only_int:
         yield from _marlin(matrix, gpus)
     yield from _both(matrix, gpus, set())
 

@@ -10,6 +10,7 @@ from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Format
 from quantkit.formats.fp8 import Fp8
 from quantkit.model.exceptions import loader_results
+from quantkit.model.tree import with_seconds
 from quantkit.schemes import ENGINE_GROUPS
 
 SPLITS = (1, 2, 4, 8)
@@ -19,12 +20,14 @@ _LIMITS = {"vllm": limits.vllm, "sglang": limits.sglang}
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
     model, found = declaration.model, {}
     for index, group in declaration.groups:
-        for each in filter(None, (group, group.second)):
+        for each in with_seconds([group]):
             grid, reads_norm = declaration.grid_of(index, each), each.absorber and each.absorber.kind != "rows"
             writes = len(each.linears) == 1 and each.rows == model.width and not (reads_norm or each.second)
             found[each.first, each.rows, each.columns, grid] = Matrix(each, grid, writes, model, format.name)
     matrices, kind = [*found.values()], model.module.config.model_type
-    return {engine: _of_format(engine, format, matrices) or _verdict(engine, kind, matrices) for engine in _LIMITS}
+    return {
+        engine: _of_format(engine, format, matrices) or _verdict(engine, kind, format, matrices) for engine in _LIMITS
+    }
 
 
 def _of_format(engine: str, format: Format, matrices: list[Matrix]) -> Verdict | None:
@@ -45,10 +48,11 @@ def _of_format(engine: str, format: Format, matrices: list[Matrix]) -> Verdict |
     return None
 
 
-def _verdict(engine: str, kind: str, matrices: list[Matrix]) -> Verdict:
-    tried, format = loader_results()[engine], matrices[0].format.removesuffix("-v2") if matrices else ""
+def _verdict(engine: str, kind: str, format: Format, matrices: list[Matrix]) -> Verdict:
+    tried = loader_results()[engine]
     # Of the fp8 format, blocks have been tried. Its other scales have other names.
-    results = {} if format == "fp8" and matrices[0].grid.block_rows is None else tried.get(format, {})
+    untried = format.name == "fp8" and any(matrix.grid.block_rows is None for matrix in matrices)
+    results = {} if untried else tried.get(format.name.removesuffix("-v2"), {})
     release = f"{ENGINES[engine]} {tried['version']}"
     if kind in tried["lacks"]:
         return Verdict(False, f"{release} does not have this architecture")

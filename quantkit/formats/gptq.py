@@ -99,8 +99,8 @@ class AwqCodec(_Transposed):
         return self._linear(codes, tensors[self.scale].T, zeros, None)
 
 
-def _is_weight_only_int(grid: Grid) -> bool:
-    return not grid.floating and grid.inputs is None and grid.block_rows == 1
+def _is_grouped_int(grid: Grid) -> bool:
+    return grid.is_weight_only_int and grid.block_rows == 1
 
 
 def _grid(bits: int, group_size: int, symmetric: bool, shuffled: bool = False) -> Grid:
@@ -117,7 +117,7 @@ class Gptq(Format):
         self.holds = f"{'symmetric ' * self._first}integers of 2, 3, 4 or 8 bits, with 16-bit activations"
 
     def takes(self, grid: Grid) -> bool:
-        return _is_weight_only_int(grid) and grid.bits in _BITS and (grid.symmetric or not self._first)
+        return _is_grouped_int(grid) and grid.bits in _BITS and (grid.symmetric or not self._first)
 
     def multiples(self, grid: Grid) -> tuple[int, int]:
         return (32 // gcd(32, grid.bits),) * 2
@@ -184,7 +184,7 @@ class Awq(Format):
     name, holds, methods, half_scales = "awq", "integers of 4 bits, with 16-bit activations", ("awq",), True
 
     def takes(self, grid: Grid) -> bool:
-        return _is_weight_only_int(grid) and grid.bits == 4 and not grid.shuffled
+        return _is_grouped_int(grid) and grid.bits == 4 and not grid.shuffled
 
     def multiples(self, grid: Grid) -> tuple[int, int]:
         return 8, grid.group_size or 1

@@ -44,8 +44,9 @@ class ExpertSolver:
         hessian = Hessian(self.first.columns, device)
         for part in table.split(PIECE):
             hessian.add(part.to(device))
-        sample = table[None, :: sample_step(len(table))].to(device, torch.float32)
-        return Inputs(hessian.finish(), sample=sample if self.layer.balances_inputs(self.first) else None)
+        if not self.layer.balances_inputs(self.first):
+            return Inputs(hessian.finish())
+        return Inputs(hessian.finish(), sample=table[None, :: sample_step(len(table))].to(device, torch.float32))
 
     def _read(self, routes: Routes) -> Tensor:
         return self.block.inputs(self.arrivals.rows("x", routes.tokens), routes.gains)

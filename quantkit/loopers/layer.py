@@ -20,7 +20,7 @@ from quantkit.processors.drift import Drift, most_strength
 from quantkit.processors.folding import storable
 from quantkit.processors.gptq import gptq
 from quantkit.processors.rtn import rtn
-from quantkit.processors.statistics import diagonal, energy, steady, temper
+from quantkit.processors.statistics import diagonal, energy, sample_step, steady, temper
 from quantkit.schemes import settings
 
 ROUNDED_AT_ONCE = 1 << 25  # weights of experts
@@ -121,7 +121,7 @@ class Layer:
     def share_factors(self, group: InputGroup, pooled: Inputs) -> None:
         """Choose the one set of factors that the norm before a group of experts can take in, from all tokens."""
         rows = self.weights(group).flatten(0, 1)
-        sample = rows[None, :: len(rows) // SAMPLE_ROWS | 1]  # an odd step, for gate and up rows that alternate
+        sample = rows[None, :: sample_step(len(rows), SAMPLE_ROWS)]  # odd, which suits gate and up rows that alternate
         self._factors[group.absorber] = self._process(group, sample, pooled).balance
 
     def solve(self, group: InputGroup, inputs: Inputs, chunk: slice = slice(None)) -> Solution:
