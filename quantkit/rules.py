@@ -150,11 +150,15 @@ def _fused(tree: LayerTree) -> Iterator[list[str]]:
         yield from siblings.values()
 
 
+def _in_words(treatment: Treatment | None) -> str:
+    """All that a rule can change of its grid."""
+    if treatment is None:
+        return "skipped"
+    return grid_in_words(settings_of(treatment.grid)) + ", ue8m0 scales" * (treatment.grid.scale_format == "ue8m0")
+
+
 def _check_fused(keys: list[str], treatments: dict[str, Treatment]) -> None:
-    grids = {
-        key.rpartition(".")[2]: grid_in_words(settings_of(treatments[key].grid)) if key in treatments else "skipped"
-        for key in keys
-    }
+    grids = {key.rpartition(".")[2]: _in_words(treatments.get(key)) for key in keys}
     if len(set(grids.values())) == 1 and (first := treatments.get(keys[0])):
         grid = first.grid  # a number for the whole fused matrix is chosen in one solve
         if grid.block_rows is None or grid.scale_format == "e4m3" or grid.has_static_inputs:

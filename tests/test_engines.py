@@ -85,9 +85,26 @@ def test_no_engine_is_left_to_load_a_result_wrongly(llama, out, monkeypatch):
         outcomes(vllm, sglang)
         quantkit.quantize(llama, out, method="rtn", force=True)
         assert ("head_dtype" in config_of(out)) == (vllm == "wrong")
-        assert ("linear_fp8_config" in config_of(out)["quantization_config"]) == (sglang == "wrong")
+        assert ("use_ngram_embedding" in config_of(out)) == (sglang == "wrong")
         reader.load(out)
     quantkit.convert(out, dense := out.with_name("dense"), format="dense")
+    assert config_of(dense) == config_of(llama)
+
+
+@pytest.mark.parametrize(("format", "scheme"), [("fp8", "fp8-block"), ("modelopt", "mxfp8")])
+def test_sglang_alone_is_stopped_where_it_would_drop_the_scales(format, scheme, tmp_path, out):
+    source = shrink.save(tmp_path / "source", "llama", **sweep.WIDE_HEADS)
+    verdicts = quantkit.quantize(source, out, method="fp8", format=format, scheme=scheme)["engines"]
+    assert verdicts["sglang"]["loads"] is False and verdicts["vllm"]["loads"]
+    assert config_of(out).keys() & {"use_ngram_embedding", "head_dtype"} == {"use_ngram_embedding"}
+    quantkit.convert(out, moved := tmp_path / "moved", format="compressed-tensors")
+    assert "use_ngram_embedding" not in config_of(moved)
+
+
+def test_a_checkpoint_with_the_safeguard_of_0_3_opens(llama, out, tmp_path):
+    quantkit.quantize(llama, out, method="rtn")
+    (out / "config.json").write_text(json.dumps(config_of(out) | {"architectures": ["LlamaForCausalLMNotForEngines"]}))
+    quantkit.convert(out, dense := tmp_path / "dense", format="dense")
     assert config_of(dense) == config_of(llama)
 
 
@@ -145,7 +162,8 @@ def test_the_engines_own_loader_on_every_scheme_and_format(engine, request, tmp_
     schemes = [{"scheme": scheme, "activations": each} for scheme, (_, inputs) in SCHEMES.items() for each in inputs]
     schemes += [{"scheme": "fp8-tensor", "kv_cache": "fp8"}, {"rules": MIXED}]
     expected = {}
-    sources = [shrink.save(tmp_path / kind, kind, **sweep.WIDE_HEADS) for kind in ("qwen3", "qwen3_moe", "gpt_oss")]
+    kinds = "llama", "qwen3", "qwen3_moe", "gpt_oss"
+    sources = [shrink.save(tmp_path / kind, kind, **sweep.WIDE_HEADS) for kind in kinds]
     for source, format, (number, settings) in product(sources, every_format(), enumerate(schemes)):
         if (source.name == "gpt_oss") == (format == "mxfp4"):
             with suppress(quantkit.QuantkitError):
@@ -154,6 +172,5 @@ def test_the_engines_own_loader_on_every_scheme_and_format(engine, request, tmp_
                 expected[out] = report["engines"][engine]["loads"]
     assert len(expected) > 60
     for out, result in sweep.run_loader(python, engine, list(expected))[1].items():
-        unguarded = expected[out] is False and engine == "sglang" and "compressed-tensors" not in out.name
-        if "Blackwell" not in result["detail"] and not unguarded:
+        if "Blackwell" not in result["detail"]:
             assert result["outcome"] in (("raises", "lacks") if expected[out] is False else ("loads",)), result

@@ -125,6 +125,12 @@ def test_bad_rules_are_refused_before_any_work(llama, rows, out, tmp_path, rules
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_fused_linears_cannot_differ_in_the_format_of_their_scales(llama, out):
+    rules = [{"match": "k_proj", "scheme": "fp8-tensor"}]  # which starts afresh, with float scales
+    with pytest.raises(quantkit.QuantkitError, match=r"fuse.*q_proj: [^;]*ue8m0 scales; k_proj: [^;]*activations;"):
+        quantkit.quantize(llama, out, method="fp8", scheme="fp8-tensor", scale_format="ue8m0", rules=rules)
+
+
 def test_a_recipe_saved_by_the_first_release_keeps_its_meaning(llama, rows, out, tmp_path):
     saved = {"method": "gptq", "effort": "fast", "format": "compressed-tensors", "bits": 4, "group_size": 128}
     saved |= {"symmetric": True, "signed_scales": True, "damping": 0.02, "seed": 0}

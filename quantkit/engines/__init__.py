@@ -6,19 +6,17 @@ from typing import Any
 from quantkit.engines import servers, transformers
 from quantkit.engines.verdict import Verdict
 from quantkit.errors import ENGINES, QuantkitError
-from quantkit.formats.compressed_tensors import CompressedTensors
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Format
 from quantkit.model.checkpoint import CONFIG, Checkpoint
 
-# Keys of the config that only one engine reads, with values on which it stops and which its error shows.
+# Keys of the config that only one engine reads, with values on which it stops.
 _STOPS = {
     "transformers": ("transformers_weights", "transformers-would-load-this-model-wrongly.safetensors"),
     "vllm": ("head_dtype", "vllm-would-load-this-model-wrongly"),
+    "sglang": ("use_ngram_embedding", "sglang-would-load-this-model-wrongly"),
 }
-# SGLang has such a key only within compressed-tensors' config. Elsewhere it takes an unknown architecture to stop it,
-# and that would send vLLM to its slower fallback.
-_STOP_SGLANG, _UNKNOWN = {"linear_fp8_config": "sglang-would-load-this-model-wrongly"}, "NotForEngines"
+_UNKNOWN = "NotForEngines"  # checkpoints of 0.3.0 stop both servers with this ending on their architecture
 
 
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
@@ -33,10 +31,6 @@ def guarded_configs(
         raise QuantkitError(f"{ENGINES[engine]} would not load the result: {found[engine].reason}.")
     config = declaration.model.checkpoint.config | dict(stop for name, stop in _STOPS.items() if found[name].silent)
     declared = format.config(declaration)
-    if found["sglang"].silent and isinstance(format, CompressedTensors):
-        declared |= _STOP_SGLANG
-    elif found["sglang"].silent and found["vllm"].loads is False:
-        config["architectures"] = [name + _UNKNOWN for name in config.get("architectures") or [""]]
     return {CONFIG: config | {"quantization_config": declared}} | format.side_files(declared)
 
 
