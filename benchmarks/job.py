@@ -18,6 +18,8 @@ Job = Callable[[Path, Path, list[list[int]]], None]
 OURS: dict[str, dict[str, Any]] = {
     "rtn": {"method": "rtn"},
     "fp8": {"method": "fp8"},
+    "fp8-no-sync": {"method": "fp8", "sync": False},
+    "rtn-no-sync": {"method": "rtn", "sync": False},
     "awq": {"method": "awq"},
     "fast": {"effort": "fast"},
     "balanced": {"effort": "balanced"},

@@ -12,7 +12,8 @@ from job import OURS, PEERS
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("work", type=Path, help="a scratch folder, which also collects the results")
-    usual = [*(job for job in OURS if job != "fp8"), "llm-compressor-gptq", "llm-compressor-awq", "auto-round"]
+    ours = [job for job, settings in OURS.items() if settings.get("method") != "fp8"]
+    usual = [*ours, "llm-compressor-gptq", "llm-compressor-awq", "auto-round"]
     parser.add_argument("--jobs", nargs="+", choices=[*OURS, *PEERS], default=usual)
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")
 

@@ -46,6 +46,7 @@ def convert(
     device: str | None = None,
     max_memory: float | None = None,
     force: bool = False,
+    sync: bool = True,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
@@ -84,7 +85,7 @@ def convert(
         run = partial(_run, move, shards, max_memory, progress)
         return Job(summary, {"conversion": options.model_dump()}, len(shards), len(shards), size, move.configs, run)
 
-    return run_job(source, Path(output or default).expanduser().resolve(), target, force, progress, prepare)
+    return run_job(source, Path(output or default).expanduser().resolve(), target, force, sync, progress, prepare)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ def quantize(
     device: str | None = None,
     max_memory: float | None = None,
     force: bool = False,
+    sync: bool = True,
     strict: bool = False,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
@@ -53,9 +54,9 @@ def quantize(
         disk = plan.sizes["output_bytes"] + (calibrated.disk_needs(plan, plan.sample.tokens) if plan.sample else 0)
         run = partial(_run, plan, max_memory, strict, progress)
         identity, shards = {"recipe": fixed, "data": data}, layers + len(plan.carried)
-        return Job(summary, identity, layers, shards, disk, plan.configs, run, costly=plan.sample is not None)
+        return Job(summary, identity, layers, shards, disk, plan.configs, run)
 
-    return run_job(source, Path(output or default).expanduser().resolve(), target, force, progress, prepare)
+    return run_job(source, Path(output or default).expanduser().resolve(), target, force, sync, progress, prepare)
 
 
 def _summary(plan: Plan) -> dict[str, Any]:

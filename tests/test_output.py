@@ -1,6 +1,7 @@
 """What reaches the output folder, and the bad input that is refused before any layer."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -55,6 +56,27 @@ def test_every_other_tensor_and_file_is_carried_over(own_llama, rows, out):
     assert json.loads(after["model.safetensors.index.json"])["weight_map"].keys() == result.keys()
     assert not any(str(out.parent.parent).encode() in path.read_bytes() for path in out.glob("*.*"))
     assert len({path.stat().st_mode for path in out.glob("*.*")}) == 1
+
+
+@pytest.mark.parametrize("command", ["quantize", "convert"])
+def test_the_disk_has_every_shard_before_the_folder_appears(command, llama, out, tmp_path, monkeypatch):
+    quantkit.quantize(llama, coded := tmp_path / "coded", method="fp8")
+    source, settings = (llama, {"method": "fp8"}) if command == "quantize" else (coded, {"format": "modelopt"})
+
+    def unsynced(folder, **options):
+        synced, old = set(), folder.exists() and folder.stat().st_ino
+
+        def fsync(descriptor):
+            if old == (folder.exists() and folder.stat().st_ino):
+                synced.add(os.fstat(descriptor).st_ino)
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        getattr(quantkit, command)(source, folder, **settings, **options)
+        return [shard for shard in folder.glob("*.safetensors") if shard.stat().st_ino not in synced]
+
+    assert not unsynced(out)
+    assert not unsynced(out, sync=False, force=True)  # the old result must not go first
+    assert unsynced(tmp_path / "hasty", sync=False)
 
 
 def test_a_tied_head_is_not_added(tmp_path, out):

@@ -17,6 +17,7 @@ def command(
     device: options.Device = None,
     max_memory: options.MaxMemory = None,
     force: options.Force = False,
+    sync: options.Sync = True,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
 ) -> None:

@@ -25,5 +25,6 @@ SeqLen = Annotated[int | None, Option(help="The most tokens in a row.", rich_hel
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 MaxMemory = Annotated[float | None, Option(help="GiB of device memory to plan batches for. Default: what is free.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier result, or another job's unfinished work.")]
+Sync = Annotated[bool, Option(help="Wait until the disk has the result, so that a power cut cannot damage it.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

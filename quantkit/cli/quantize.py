@@ -69,6 +69,7 @@ def command(
     device: options.Device = None,
     max_memory: options.MaxMemory = None,
     force: options.Force = False,
+    sync: options.Sync = True,
     strict: Annotated[bool, Option("--strict", help="Fail if any module needs a fallback.")] = False,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,

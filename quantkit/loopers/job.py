@@ -27,13 +27,12 @@ class Job:
     disk_bytes: int
     configs: dict[str, Any]  # the content of config.json and the like, by file name
     run: Callable[[Work], dict[str, Any]]  # writes the shards, and gives the rest of the report
-    # Other jobs take less time than the disk needs for their shards, so like `cp` they leave that to the system.
-    costly: bool = False
 
 
 def run_job(
-    source: Checkpoint, folder: Path, device: torch.device, force: bool, progress: Progress, prepare: Callable[[], Job]
-) -> dict[str, Any]:
+    source: Checkpoint, folder: Path, device: torch.device, force: bool, sync: bool, progress: Progress,
+    prepare: Callable[[], Job],
+) -> dict[str, Any]:  # fmt: skip
     started = time.perf_counter()
     check_output(folder, source.folder, force)
     progress.stage("Checking", 0, 1)
@@ -48,7 +47,7 @@ def run_job(
             else:
                 summary = job.summary | _machine(device) | {"resumed_layers": work.finished_layers()}
                 progress.planned(summary | {"output": str(folder)})
-                work.durable = job.costly or (folder / REPORT).is_file()
+                work.durable = sync
                 outcome = job.run(work)
                 check_output(folder, source.folder, force)
                 report = summary | {"seconds": time.perf_counter() - started} | outcome

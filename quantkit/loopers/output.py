@@ -71,9 +71,11 @@ def publish(
     report = report | {"files": sorted(files)}
 
     replacing = (output / REPORT).is_file()
-    if replacing:  # the old result goes only once the disk has the new one, and what the user has added to it stays
+    # A shard has its full size from the start, so after a power cut it could load with zeros for weights.
+    if work.durable or replacing:
         for shard in shards:
             sync(shard)
+    if replacing:  # what the user has added to the old result stays
         ours = {*files, *QUANTIZATION_FILES, *read_json(output / REPORT).get("files", ())}
         for path in files_in(output):
             if str(path) not in ours and not path.match("model*.safetensors"):
