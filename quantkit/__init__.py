@@ -11,15 +11,22 @@ if TYPE_CHECKING:
     from quantkit.evaluation import evaluate
     from quantkit.inspection import inspect
     from quantkit.quantization import quantize
+    from quantkit.runtime.loading import load
 
 __version__ = "0.4.0"
-__all__ = ["QuantkitError", "convert", "evaluate", "inspect", "quantize"]
+__all__ = ["QuantkitError", "convert", "evaluate", "inspect", "load", "quantize"]
 
 # Huge pages spare torch a page fault for every 4 kB of each large temporary: a quarter of the time on a CPU.
 # torch reads this when it makes its first tensor.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
-_HOMES = {"quantize": "quantization", "evaluate": "evaluation", "inspect": "inspection", "convert": "conversion"}
+_HOMES = {
+    "quantize": "quantization",
+    "evaluate": "evaluation",
+    "inspect": "inspection",
+    "convert": "conversion",
+    "load": "runtime.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -30,7 +30,7 @@ def pick_device(name: str | None, limit_gib: float | None) -> torch.device:
 
 
 @contextmanager
-def working_on(device: torch.device) -> Iterator[None]:
+def working_on(device: torch.device, out_of_memory: str | None = None) -> Iterator[None]:
     """No gradients, no trace in the global random state, and `device` current, since Triton launches there."""
     gpu = device.type == "cuda"
     try:
@@ -38,7 +38,8 @@ def working_on(device: torch.device) -> Iterator[None]:
             yield
     except torch.OutOfMemoryError:
         raise QuantkitError(
-            f"One layer and its statistics do not fit in the free memory of {device}. "
+            out_of_memory
+            or f"One layer and its statistics do not fit in the free memory of {device}. "
             "Free some, or use a shorter --seq-len or --device cpu."
         ) from None
 

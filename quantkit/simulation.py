@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantkit.errors import QuantkitError
@@ -20,7 +21,7 @@ def simulate(model: StreamedModel, contents: Contents) -> None:
         found = (contents.linears.get(key.removesuffix(".weight")) for key in keys if name.endswith(".weight"))
         if (linears := [coded for coded in found if coded]) and (grid := linears[0].codec.grid.inputs):
             module = model.module.get_submodule(name.removesuffix(".weight"))
-            module.register_forward_pre_hook(partial(_round_input, grid, *_static(linears, model)))
+            module.register_forward_pre_hook(partial(_round_input, grid, *static_inputs(linears, model.device)))
     for index in range(len(model.layers)) if contents.cache else ():
         for name, key in attentions(model, index).items():
             if contents.cache_scales and key not in contents.cache_scales:
@@ -38,8 +39,8 @@ def _positive(item: tuple[str, Tensor]) -> Tensor:
     return item[1].float()
 
 
-def _static(linears: list[Coded], model: StreamedModel) -> tuple[Tensor | None, Tensor | None]:
-    """Of experts, engines take the largest scale for all."""
+def static_inputs(linears: list[Coded], device: torch.device) -> tuple[Tensor | None, Tensor | None]:
+    """Their scale and zero point. Of experts, engines take the largest scale for all."""
     stored = ((coded.module, *coded.codec.inputs(coded.entries)) for coded in linears)
     pairs = [
         (_positive((f"The input scale of {module}", scale)), zero)
@@ -49,7 +50,7 @@ def _static(linears: list[Coded], model: StreamedModel) -> tuple[Tensor | None, 
     if not pairs:
         return None, None
     scale, zero = max(pairs, key=lambda pair: float(pair[0].max()))
-    return scale.max().to(model.device), None if zero is None else zero.float().to(model.device)
+    return scale.max().to(device), None if zero is None else zero.float().to(device)
 
 
 def _round_input(grid: Grid, scale: Tensor | None, zero: Tensor | None, _: nn.Module, args: tuple[Any, ...]) -> Any:

@@ -51,3 +51,15 @@ def widened(codes: Tensor) -> Tensor:
         return codes.float()
     halves = codes.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
     return halves.view(torch.float16).float().mul_(2.0**8)
+
+
+def to_e2m1(codes: Tensor) -> Tensor:
+    """Their four bits, as uint8. Without its sign and last two bits, E4M3 has 12 for 0.5, and 14 to 19 for 1 to 6."""
+    bits = codes.view(torch.uint8)
+    top = (bits & 0x7F) >> 2
+    return (top.clamp(min=13) - 12).minimum(top) | (bits >> 4 & 8)
+
+
+def from_e2m1(nibbles: Tensor) -> Tensor:
+    size = nibbles & 7
+    return ((size + 12).minimum(size * 12) << 2 | (nibbles & 8) << 4).view(FP8)

@@ -116,7 +116,7 @@ def uses_eager_attention(config: Any) -> bool:
 @dataclass(frozen=True)
 class ExpertLayout:
     activate: Callable[[Tensor], Tensor]  # from the first projection's output to the second one's input
-    finish: Callable[[Tensor, int], Tensor] = lambda output, expert: output
+    finish: Callable[[Tensor, Any], Tensor] = lambda output, expert: output  # one expert, or one for each row
     gated: bool = True
     interleaved: bool = False  # gate and up alternate
     transposed: bool = False
@@ -136,10 +136,10 @@ def expert_layout(module: Any) -> ExpertLayout | None:
     if not hasattr(module, "is_transposed") or getattr(getattr(module, "down_proj", None), "ndim", 0) != 3:
         return None
 
-    def finish(output: Tensor, expert: int) -> Tensor:
+    def finish(output: Tensor, expert: Any) -> Tensor:
         if not getattr(module, "has_post_expert_norm", False):
             return output
-        return module._apply_post_expert_norm(output, torch.full((len(output),), expert, device=output.device))
+        return module._apply_post_expert_norm(output, torch.as_tensor(expert, device=output.device).expand(len(output)))
 
     gated, interleaved = module.has_gate, not getattr(module, "is_concatenated", True)
     return ExpertLayout(

@@ -130,14 +130,23 @@ class StreamedModel:
 
     def load_outer(self, head: bool) -> None:
         """Load what surrounds the layers, for the rest of the model's life."""
+        towers = self.parameters.difference(self._outer_names(head=True))
+        self._settle(self._outer_names(head), (name for name in towers if not name.startswith(f"{self.prefix}.")))
+
+    def load_all_but(self, skipped: set[str]) -> None:
+        """Load the whole model, towers too."""
+        present = self.parameters.intersection(self.names.entries)
+        self.names.check({name: self.empty[name] for name in present})
+        self._settle((name for name in self.empty if name not in skipped), self.parameters - present)
+
+    def _settle(self, names: Iterable[str], absent: Iterable[str]) -> None:
         for owner in self.module.modules():
             for leaf, buffer in list(owner.named_buffers(recurse=False)):
                 setattr(owner, leaf, buffer.to(self.device))
-        self._load(self._outer_names(head))
-        # A model asks its first parameter, often a tower's, which device it is on.
-        for name in self.parameters.difference(self._outer_names(head=True)):
-            if not name.startswith(f"{self.prefix}."):
-                self._set(name, self.empty[name].new_zeros((), device=self.device).expand_as(self.empty[name]))
+        self._load(names)
+        for name in absent:  # a model asks its first parameter, often a tower's, which device it is on
+            empty = self.empty[name]
+            self._set(name, torch.tensor(torch.nan, device=self.device).to(empty.dtype).expand_as(empty))
 
     @contextmanager
     def with_head(self) -> Iterator[None]:
@@ -159,6 +168,7 @@ class StreamedModel:
                 loaded[id(entry)] = self._cast(name, entry.read(self.device))
                 if name in self.parameters:
                     self._require_finite({name: loaded[id(entry)]})
+                    loaded[id(entry)] = nn.Parameter(loaded[id(entry)], requires_grad=False)
             self._set(name, loaded[id(entry)])
 
     def _cast(self, name: str, tensor: Weight) -> Weight:
@@ -172,7 +182,7 @@ class StreamedModel:
         owner = self.module.get_submodule(path)
         if not isinstance(value, Tensor):
             delattr(owner, leaf)
-        elif name in self.parameters:
+        elif name in self.parameters and not isinstance(value, nn.Parameter):
             value = nn.Parameter(value, requires_grad=False)
         setattr(owner, leaf, value)
 
