@@ -14,11 +14,11 @@ from quantkit.kernels import twins
 from quantkit.kernels.levels import Levels
 
 NAME = "triton"
-_OPTIONS = {"enable_fp_fusion": True}  # newer releases of Triton warn unless this is stated
+OPTIONS = {"enable_fp_fusion": True}  # newer releases of Triton warn unless this is stated
 
 
 @triton.jit
-def _nearest(x: tl.tensor, low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr, NORMAL: tl.constexpr) -> tl.tensor:
+def nearest(x: tl.tensor, low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr, NORMAL: tl.constexpr) -> tl.tensor:
     x = tl.minimum(tl.maximum(x, low), high)
     large = 12582912.0  # adding 1.5 * 2^23 drops the fraction, ties to even, as torch.round does
     if MANTISSA:
@@ -45,7 +45,7 @@ def _round(
     live, at = k < columns, row * (columns // size) + k // size
     zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)
     exact = tl.div_rn(tl.load(weight + row * columns + k, live, 0.0).to(tl.float32), tl.load(scales + at, live, 1.0))
-    level = _nearest(exact, low - zero, high - zero, MANTISSA, NORMAL)
+    level = nearest(exact, low - zero, high - zero, MANTISSA, NORMAL)
     tl.store(codes + row * columns + k, _code(level + zero, MANTISSA), live)
 
 
@@ -53,7 +53,7 @@ def nearest_codes(weight: Tensor, scales: Tensor, zeros: Tensor | None, levels: 
     codes, columns = torch.empty(weight.shape, dtype=torch.int8, device=weight.device), weight.shape[2]
     _round[weight.numel() // columns, triton.cdiv(columns, 1024)](
         weight.contiguous(), scales.contiguous(), None if zeros is None else zeros.contiguous(), codes, columns,
-        columns // scales.shape[2], *levels, 1024, **_OPTIONS,
+        columns // scales.shape[2], *levels, 1024, **OPTIONS,
     )  # fmt: skip
     return codes.view(levels.dtype)
 
@@ -91,7 +91,7 @@ def _lower_tiles(width: int, rows: int, cols: int, device: torch.device) -> Tens
 
 
 @cache
-def _shared_memory(device: torch.device) -> int:
+def shared_memory(device: torch.device) -> int:
     if device.type != "cuda":  # the interpreter
         return 0
     return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
@@ -102,11 +102,11 @@ def add_gram(total: Tensor, x: Tensor) -> None:
         return twins.add_gram(total, x)
     cols = 256 if x.shape[1] > 4096 else 128  # wide tiles are faster once there are enough to fill the GPU
     tiles = _lower_tiles(x.shape[1], 128, cols, x.device)
-    step = 64 if _shared_memory(x.device) >= 160 << 10 else 32
+    step = 64 if shared_memory(x.device) >= 160 << 10 else 32
     # Tensor cores truncate as they add, so a long sum is cut into chunks.
     for chunk in x.contiguous().split(16384):
         _gram[(len(tiles),)](
-            total, chunk, tiles, *chunk.shape, 128, cols, step, num_warps=cols // 32, num_stages=3, **_OPTIONS
+            total, chunk, tiles, *chunk.shape, 128, cols, step, num_warps=cols // 32, num_stages=3, **OPTIONS
         )
     return None
 
@@ -134,13 +134,13 @@ def _search(
         scale = tl.load(scales + at, live, 1.0)[:, None]
         zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)[:, None]
         inverse = 1.0 / scale
-        miss = w - _nearest(w * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
+        miss = w - nearest(w * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
         error = h * miss * miss
         if not WHOLE:  # a long group: only its first part stays in registers
             for start in range(WIDTH, size, WIDTH):
                 inside = live[:, None] & (k < size - start)
                 more = tl.load(values + start, inside, 0.0)
-                miss = more - _nearest(more * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
+                miss = more - nearest(more * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
                 error += tl.load(weights + start, inside, 0.0) * miss * miss
         total = tl.sum(error, 1)
         winner = tl.where(total < least, candidate, winner)
@@ -156,7 +156,7 @@ def best_scales(weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tenso
     width = min(triton.next_power_of_2(size), tile)
     _search[triton.cdiv(count, tile // width), len(weight)](
         weight.contiguous(), importance.contiguous(), scales, zeros, best, count, best.shape[2],
-        size, len(scales), *levels, tile // width, width, size <= width, **_OPTIONS,
+        size, len(scales), *levels, tile // width, width, size <= width, **OPTIONS,
     )  # fmt: skip
     return best
 
@@ -190,10 +190,10 @@ def _sweep(
         inverse = 1.0 / scale
         # After step j, columns up to j + 1 have their final targets.
         for j in tl.static_range(STEP - 1):
-            error = w - _nearest(target * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
+            error = w - nearest(target * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
             settled = tl.sum(tl.where(lane[:, None] == j, error, 0.0), 0, keep_dims=True)
             target += tl.load(feedback + k * stride + start + j, (lane[:, None] > j) & (k < columns), 0.0) * settled
-        level = _nearest(target * inverse, low - zero, high - zero, MANTISSA, NORMAL)
+        level = nearest(target * inverse, low - zero, high - zero, MANTISSA, NORMAL)
         tl.store(codes + k * rows + n, _code(level + zero, MANTISSA), live)
         tl.debug_barrier()  # threads may hold copies of `w`: all have read it
         tl.store(weight + k * rows + n, w - level * scale, live)
@@ -209,7 +209,7 @@ def sweep(
     _sweep[triton.cdiv(weight.shape[2], rows), len(weight)](
         weight, carry, feedback, group, scales, zeros, codes.view(torch.int8), *weight.shape[1:], feedback.stride(1),
         *(tensor.stride(0) for tensor in (weight, feedback, group, scales)),
-        *levels, rows, step, num_warps=warps, num_stages=1, **_OPTIONS,
+        *levels, rows, step, num_warps=warps, num_stages=1, **OPTIONS,
     )  # fmt: skip
 
 
@@ -234,5 +234,5 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     words = triton.cdiv(columns * bits, 32)
     packed = torch.empty(rows, words, dtype=torch.int32, device=codes.device)
     span = triton.next_power_of_2(32 // bits + (2 if 32 % bits else 0))
-    _pack[rows, triton.cdiv(words, 256)](codes.contiguous(), packed, columns, words, bits, 256, span, **_OPTIONS)
+    _pack[rows, triton.cdiv(words, 256)](codes.contiguous(), packed, columns, words, bits, 256, span, **OPTIONS)
     return packed

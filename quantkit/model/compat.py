@@ -113,6 +113,12 @@ def uses_eager_attention(config: Any) -> bool:
     return config._attn_implementation == "eager"
 
 
+def has_fixed_step(model: Any, cache: Any) -> bool:
+    """Whether it declares a forward that does not branch on data, and its `cache` holds only keys and values."""
+    kinds = {type(layer).__name__ for layer in cache.layers} if type(cache) is transformers.DynamicCache else {""}
+    return model._can_compile_fullgraph and kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+
 @dataclass(frozen=True)
 class ExpertLayout:
     activate: Callable[[Tensor], Tensor]  # from the first projection's output to the second one's input

@@ -1,4 +1,4 @@
-"""Token-by-token decoding of one sequence. On a GPU the step is a CUDA graph, since launching it takes longer than it."""
+"""Decoding one sequence. On a GPU the step is a CUDA graph, since Python launches its kernels slower than they run."""
 
 import inspect
 from collections.abc import Callable, Generator
@@ -8,39 +8,54 @@ import torch
 from torch import Tensor
 from transformers import Cache, StaticLayer
 
+from quantkit.model import compat
+
 SHORTEST_CACHE, GROWTH = 512, 4  # every step attends to the whole of a fixed cache, so it starts short
-_STATES = ("past_key_values", "cache_params", "state")  # the names under which models hand back their cache
-_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+Forward = Callable[[Tensor, Any], tuple[Tensor, Any]]  # from ids and a cache to the last logits and the cache
 
 
 class Decoder:
     """Runs one generation at a time. With `compile`, the step on a GPU is also fused by `torch.compile`."""
 
     def __init__(self, model: Any, compile: bool = False) -> None:
-        self._model, self._graphs = model, dict[int, _Graph]()
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-        self._step = torch.compile(self._forward, dynamic=False) if compile else self._forward
-        self.uses_graphs = model.device.type == "cuda" and _has_fixed_step(model)
+        self._model, self._device, self._graphs = getattr(model, "thinker", model), model.device, dict[int, _Graph]()
+        taken = inspect.signature(self._model.forward).parameters
+        self._cache_name = next(
+            (name for name in ("cache", "cache_params", "state") if name in taken), "past_key_values"
+        )
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in taken else {}
+        self._step: Forward = torch.compile(self._forward, dynamic=False) if compile else self._forward
+        self._layers = self._plain_layers() if _has_graphs(self._device) else 0
 
-    def _forward(self, ids: Tensor, **state: Any) -> Any:
-        return self._model(input_ids=ids, use_cache=True, **self._options, **state)
+    @property
+    def uses_graphs(self) -> bool:
+        return self._layers > 0
+
+    def _forward(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        output = self._model(input_ids=ids, use_cache=True, **self._options, **{self._cache_name: cache})
+        return output.logits[:, -1], output.get(self._cache_name)
+
+    @torch.no_grad()
+    def _plain_layers(self) -> int:
+        """How many layers its cache has, or 0 unless they hold only keys and values."""
+        cache = self._forward(torch.zeros(1, 1, dtype=torch.int64, device=self._device), None)[1]
+        return len(cache.layers) if compat.has_fixed_step(self._model, cache) else 0
 
     @torch.no_grad()
     def tokens(
         self, prompt: list[int], limit: int, choose: Callable[[Tensor, Tensor], Tensor]
     ) -> Generator[int, None, None]:
         """Up to `limit` tokens after `prompt`. `choose` picks each from the ids so far and float32 logits `[1, V]`."""
-        ids, graph, state = torch.tensor([prompt], device=self._model.device), None, dict[str, Any]()
+        ids, graph, cache = torch.tensor([prompt], device=self._device), None, None
         for length in range(len(prompt), len(prompt) + limit):
             if graph and length <= graph.size:
                 logits = graph.step(ids[:, -1:])
             elif graph := self._graph(length):
                 graph.cache.reset()
-                logits = self._forward(ids, past_key_values=graph.cache).logits
+                logits = self._forward(ids, graph.cache)[0]
             else:
-                output = self._forward(ids[:, -1:] if state else ids, **state)
-                logits, state = output.logits, {name: output[name] for name in _STATES if name in output}
-            token = choose(ids, logits[:, -1].to(torch.float32, copy=True))
+                logits, cache = self._forward(ids if cache is None else ids[:, -1:], cache)
+            token = choose(ids, logits.to(torch.float32, copy=True))
             ids = torch.cat([ids, token[:, None]], 1)
             yield int(token)
 
@@ -49,43 +64,40 @@ class Decoder:
         while size <= length:
             size *= GROWTH
         if self.uses_graphs and size not in self._graphs:
-            graph = _Graph(self._model, size)
-            self.uses_graphs = graph.record(self._forward, self._step)
-            if self.uses_graphs:
+            graph = _Graph(self._layers, size, self._device)
+            if graph.record(self._forward, self._step):
                 self._graphs[size] = graph
+            else:
+                self._layers = 0
         return self._graphs.get(size)
 
 
-def _has_fixed_step(model: Any) -> bool:
-    """Whether it keeps only keys and values between steps, and declares a forward that does not branch on data."""
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return model._can_compile_fullgraph and not model._is_stateful and _PLAIN_LAYERS.issuperset(kinds)
-
-
-def fixed_cache(model: Any, size: int) -> Cache:
-    """Windows are left to the mask: a layer that slides counts its tokens in Python, which a graph would not repeat."""
-    return Cache(layers=[StaticLayer(size) for _ in range(model.config.get_text_config().num_hidden_layers)])
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 class _Graph:
-    def __init__(self, model: Any, size: int) -> None:
-        self.size, self.cache = size, fixed_cache(model, size)
-        self._token, self._graph = torch.zeros(1, 1, dtype=torch.int64, device=model.device), torch.cuda.CUDAGraph()
+    def __init__(self, layers: int, size: int, device: torch.device) -> None:
+        # Windows are left to the mask: a layer that slides counts its tokens in Python, which a graph would not repeat.
+        self.size, self.cache = size, Cache(layers=[StaticLayer(size) for _ in range(layers)])
+        self._token = torch.zeros(1, 1, dtype=torch.int64, device=device)
 
-    def record(self, forward: Callable[..., Any], step: Callable[..., Any]) -> bool:
+    def record(self, forward: Forward, step: Forward) -> bool:
         """False if the step waits for the device, as a graph cannot."""
         with torch.cuda.device(self._token.device):
-            forward(self._token, past_key_values=self.cache)  # allocates it
-            torch.cuda.set_sync_debug_mode("error")
+            forward(self._token, self.cache)  # allocates it
+            before = torch.cuda.get_sync_debug_mode()
             try:
-                forward(self._token, past_key_values=self.cache)
+                torch.cuda.set_sync_debug_mode("error")
+                forward(self._token, self.cache)
             except RuntimeError:
                 return False
             finally:
-                torch.cuda.set_sync_debug_mode("default")
-            step(self._token, past_key_values=self.cache)
+                torch.cuda.set_sync_debug_mode(before)
+            step(self._token, self.cache)
+            self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self._logits = step(self._token, past_key_values=self.cache).logits
+                self._logits = step(self._token, self.cache)[0]
         return True
 
     def step(self, token: Tensor) -> Tensor:

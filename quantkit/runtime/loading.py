@@ -32,7 +32,7 @@ def load(
     `dtype` is that of its activations and its unquantized weights: by default the model's own, except that float16
     becomes bfloat16 on a CPU. Raises `QuantkitError` for bad input.
     """
-    target = pick_device(device and str(device), None)
+    target = pick_device(str(device) if device else None, None)
     if dtype and (name := str(dtype).removeprefix("torch.")) not in FLOATS:
         raise QuantkitError(f"dtype cannot be {name}. Use {', '.join(FLOATS)}.")
     contents = read_contents(engines.unguarded(open_checkpoint(model)))

@@ -1,6 +1,5 @@
 """The classes that a model's modules take on when their weights are packed."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ class _HasPacked:
         return Unread(vars(self)["weight_shape"], self.packed.like, self._dense)
 
 
-class PackedLinear(_HasPacked, nn.Linear):  # type: ignore[misc]
+class PackedLinear(_HasPacked, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.packed(input, self.bias)
 
@@ -37,7 +36,7 @@ class PackedConv1D(_HasPacked, Conv1D):
         return self.packed(x, self.bias)
 
 
-class PackedGroupedLinear(_HasPacked, nn.Linear):  # type: ignore[misc]
+class PackedGroupedLinear(_HasPacked, nn.Linear):  # type: ignore[override]
     """Block-diagonal: each of the G slices of `[..., G, K]` has its own matrix."""
 
     def _dense(self) -> Tensor:
@@ -48,12 +47,12 @@ class PackedGroupedLinear(_HasPacked, nn.Linear):  # type: ignore[misc]
         return self.packed(input, None, chosen.flatten()).view(*input.shape[:-1], self.packed.rows)
 
 
-class PackedEmbedding(_HasPacked, nn.Embedding):  # type: ignore[misc]
+class PackedEmbedding(_HasPacked, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.packed.lookup(input)
 
 
-class PackedGptqEmbedding(_HasPacked, nn.Embedding):  # type: ignore[misc]
+class PackedGptqEmbedding(_HasPacked, nn.Embedding):  # type: ignore[override]
     """Its groups run across tokens, so `packed` has only the codes. `steps [G, H]` and `offsets` stand beside it."""
 
     groups: Tensor
@@ -86,7 +85,6 @@ def packed_class(module: nn.Module, transposed: bool) -> type | None:
     return PackedConv1D if isinstance(module, Conv1D) and transposed else None
 
 
-@cache
 def _below(own: type, packed: type) -> type:
     """A model's own subclass stays on top, as one that scales what it looks up must."""
     return packed if issubclass(packed, own) else type(f"Packed{own.__name__}", (own, packed), {})

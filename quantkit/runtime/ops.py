@@ -21,12 +21,13 @@ def key_of(layout: Layout) -> str:
 
 
 @cache
-def _kernels(device: torch.device) -> ModuleType:
+def _kernels(device: torch.device) -> tuple[ModuleType, ModuleType | None]:
+    """Those to use there and, in Triton, those that round inputs too."""
     if kernels.on(device) is kernels.twins:
-        return twins
-    from quantkit.kernels.inference import gpu
+        return twins, None
+    from quantkit.kernels.inference import gpu, inputs
 
-    return gpu
+    return gpu, inputs
 
 
 def matmul(
@@ -39,13 +40,13 @@ def matmul(
         raise RuntimeError(f"A matrix of {matrix.layout.columns} columns on {codes.device} got {x.shape} on {x.device}")
     if not len(x):
         return x.new_empty(0, matrix.layout.rows)
-    backend = _kernels(x.device)
+    plain, rounding = _kernels(x.device)
     with torch.cuda.device_of(x):
         if grid := matrix.layout.grid.inputs:
-            if backend is not twins and backend.rounds(grid):
-                return backend.rounding_matmul(x, matrix, bias, chosen, input_scale)
+            if rounding and rounding.rounds(grid):
+                return rounding.matmul(x, matrix, bias, chosen, input_scale)
             x = rounded(x, grid, input_scale, input_zero).contiguous()
-        return backend.matmul(x, matrix, bias, chosen)
+        return plain.matmul(x, matrix, bias, chosen)
 
 
 def lookup(
@@ -54,7 +55,7 @@ def lookup(
 ) -> Tensor:  # fmt: skip
     with torch.cuda.device_of(codes):
         matrix = Matrix(_LAYOUTS[key], codes, scales, zeros, gains)
-        return _kernels(codes.device).decode(matrix, rows.to(codes.device).contiguous(), dtype).contiguous()
+        return _kernels(codes.device)[0].decode(matrix, rows.to(codes.device).contiguous(), dtype).contiguous()
 
 
 # These cost more than a small product does, so they are used only where a compiler or autograd has to see the call.

@@ -13,7 +13,7 @@ from quantkit.runtime import ops
 
 
 class Packed(nn.Module):
-    """One matrix or a stack of them. `order [count, K]` gives the input that each column reads, if they are shuffled."""
+    """A matrix or a stack of them. `order [count, K]` gives the input that each column reads, if they are shuffled."""
 
     codes: Tensor
     scales: Tensor | None

@@ -2,6 +2,9 @@
 
 Between a load and `tl.dot` they use only constants, joins and elementwise steps. Then Triton decodes in the registers
 that the tensor cores read; one `tl.arange` among them would send every tile through shared memory.
+
+KIND is a tuple: the bits of a code, whether it is a float, the columns that share a scale, the largest part of a chunk
+that lies within one such run, and whether the last chunk is short.
 """
 
 import triton
@@ -58,10 +61,12 @@ def _halves(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 @triton.jit
 def per_run(
     numbers: tl.tensor, n: tl.tensor, first: tl.tensor, chunk: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    RUN: tl.constexpr, PART: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """From `[G, N]`, a number for each of the rows `n` and each PART columns. `first` says that the rows are adjacent."""
-    group = tl.minimum(chunk * 128 + tl.arange(0, 128 // PART) * PART, columns - 1) // RUN
+    """From `[G, N]`, a number for each of the rows `n` and each part of the chunk. With `first`, rows are adjacent."""
+    PART: tl.constexpr = KIND[3]
+    k = chunk * 128 + tl.arange(0, 128 // PART) * PART
+    group = (tl.minimum(k, columns - 1) if KIND[4] else k).to(tl.uint32) // KIND[2]
     PER: tl.constexpr = 32 // numbers.dtype.element_ty.primitive_bitwidth
     if first is None or PER == 1:
         found = tl.load(numbers + group[None, :] * rows + n[:, None])
@@ -99,12 +104,18 @@ def row_starts(
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def unscaled(
     codes: tl.tensor, zeros: tl.tensor, n: tl.tensor, first: tl.tensor, chunk: tl.tensor, rows: tl.tensor,
-    columns: tl.tensor, BITS: tl.constexpr, FLOATING: tl.constexpr, RUN: tl.constexpr, PART: tl.constexpr,
-    DTYPE: tl.constexpr,
+    columns: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`codes - zeros`, which is exact in any type."""
+    BITS: tl.constexpr = KIND[0]
+    FLOATING: tl.constexpr = KIND[1]
     BRAIN: tl.constexpr = DTYPE == tl.bfloat16
     HALF: tl.constexpr = tl.bfloat16 if BRAIN else tl.float16
     # An integer is written into the mantissa of a number whose last bit is 1.
@@ -130,7 +141,7 @@ def unscaled(
         else:
             values = _halves(pairs, HALF) - tl.full((), (128 if BRAIN else 1024) + (1 << BITS - 1), HALF)
     if zeros is not None:
-        values -= _spread(per_run(zeros, n, first, chunk, rows, columns, RUN, PART).to(HALF))
+        values -= _spread(per_run(zeros, n, first, chunk, rows, columns, KIND).to(HALF))
     return values.to(DTYPE)
 
 
