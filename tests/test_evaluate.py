@@ -20,6 +20,7 @@ def test_scores_match_whole_model_forwards_on_ragged_rows(llama, out, tmp_path, 
         assert result["tokens"] == 155
         assert result["perplexity"] == pytest.approx(float(torch.cat(loss).mean().exp()), rel=1e-4)
         assert result["kl"] == pytest.approx(float(torch.cat(kl).mean()), rel=1e-4)
+        assert result["kl_p99"] == pytest.approx(float(torch.cat(kl).quantile(0.99, interpolation="higher")), rel=1e-3)
         assert result["top1_agreement"] == pytest.approx(float(torch.cat(agreed).float().mean()))
 
 

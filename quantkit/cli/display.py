@@ -1,6 +1,8 @@
 """Progress and messages on stderr, results on stdout. Names and paths are never read as markup."""
 
 import json
+import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +11,7 @@ from statistics import median_low
 from typing import Any
 
 import rich.progress
+from rich.cells import cell_len
 from rich.console import Console
 from typer import Exit
 
@@ -18,21 +21,43 @@ from quantkit.progress import Progress
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
 messages = Console(stderr=True, **_PLAIN)
 results = Console(**_PLAIN)
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """With the characters that would steer a terminal spelled out, but for line breaks and tabs."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(message: str, style: str | None = None) -> None:
-    messages.print(message, style=style)
+    messages.print(plain(message), style=style)
 
 
 def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2))
 
 
+def print_piece(text: str) -> None:
+    """Part of a line, at once, whatever the terminal's encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
 def print_facts(console: Console, facts: Iterable[tuple[str, str]]) -> None:
     facts = list(facts)
     width = max(len(label) for label, _ in facts)
     for label, value in facts:
-        console.print(f"{label:<{width}}  {value}")
+        console.print(plain(f"{label:<{width}}  {value}"))
+
+
+def print_table(columns: dict[str, list[str]]) -> None:
+    """Names on the left, then figures. Empty columns are left out, and a narrow terminal cuts nothing short."""
+    table = [[plain(cell) for cell in (heading, *cells)] for heading, cells in columns.items() if any(cells)]
+    widths = [max(map(cell_len, column)) for column in table]
+    for number, (name, *figures) in enumerate(zip(*table, strict=True)):
+        gap, *gaps = (" " * (width - cell_len(cell)) for width, cell in zip(widths, (name, *figures), strict=True))
+        line = "  ".join([name + gap, *map(str.__add__, gaps, figures)])
+        results.print(line.rstrip(), style=None if number else "bold")
 
 
 def size(count: float) -> str:
@@ -81,7 +106,7 @@ class Bar(Progress):
 
     def __init__(self) -> None:
         self._bar = rich.progress.Progress(
-            rich.progress.TextColumn("{task.description}"),
+            rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
             rich.progress.MofNCompleteColumn(),
             rich.progress.TextColumn("{task.fields[left]}"),
@@ -111,7 +136,7 @@ class Bar(Progress):
             self._title, self._total, self._times = title, total, []
         self._times.append(time.monotonic())
         self._bar.start()  # not sooner: a download draws bars of its own
-        self._bar.update(self._task, description=title, completed=done, total=total, left=self.time_left(done))
+        self._bar.update(self._task, description=plain(title), completed=done, total=total, left=self.time_left(done))
 
     def note(self, message: str) -> None:
         say(f"Note: {message}", "yellow")

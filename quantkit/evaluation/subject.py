@@ -1,0 +1,88 @@
+"""A checkpoint under evaluation, and what is known of it so far."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantkit.data.encoder import Encoder
+from quantkit.errors import QuantkitError
+from quantkit.formats.contents import Contents, read_contents
+from quantkit.model.checkpoint import Checkpoint
+from quantkit.model.rehearsal import rehearsal
+from quantkit.model.stream import StreamedModel
+from quantkit.simulation import simulate
+
+
+class Subject:
+    def __init__(self, name: str, checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool) -> None:
+        self.name, self.folder, self.device, self.trust_remote_code = name, checkpoint.folder, device, trust_remote_code
+        with self.blamed():
+            self._contents = contents = read_contents(checkpoint)
+        rounds = {"activations": any(grid.inputs for grid in contents.grids.values()), "cache": contents.cache}
+        simulated = [kind for kind, declared in rounds.items() if declared]
+        self.result: dict[str, Any] = {"model": name, **sizes(checkpoint, contents), "simulated": simulated}
+        self._loaded = False
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Errors say which checkpoint they are about."""
+        try:
+            yield
+        except QuantkitError as error:
+            if not str(error).startswith(f"{self.name} "):
+                error.args = (f"{self.name}: {error}",)
+            raise
+
+    @cached_property
+    def model(self) -> StreamedModel:
+        """It holds no weights until `load`."""
+        with self.blamed():
+            dense = self._contents.dense(torch.float32)
+            return StreamedModel(dense, self.device, torch.float32, self.trust_remote_code)
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.folder, self.model.vocabulary, self.trust_remote_code)
+
+    def load(self) -> None:
+        """Check the model, and read the weights that surround its layers."""
+        if not self._loaded:
+            with self.blamed():
+                with rehearsal(self.model, head=True):
+                    pass
+                simulate(self.model, self._contents)
+            self._loaded = True
+
+    def unload(self) -> None:
+        if self._loaded:
+            del self.model
+            self._loaded = False
+            gc.collect()  # a model's hooks refer back to it
+
+
+def sizes(checkpoint: Checkpoint, contents: Contents) -> dict[str, Any]:
+    """The bytes of all tensors, and the bits for each weight: of all, and of the quantized ones if there are any."""
+    size = sum(entry.nbytes for entry in checkpoint.tensors.values())
+    overall = 8 * size / max(sum(entry.numel for entry in contents.dense().tensors.values()), 1)
+    packed = sum(entry.nbytes for coded in contents.linears.values() for entry in coded.entries.values())
+    coded = sum(prod(coded.shape) for coded in contents.linears.values())
+    bits = 8 * packed / coded if coded else overall
+    return {"bytes": size, "bits_per_weight": bits, "bits_per_weight_overall": overall}
+
+
+def distinct_names(checkpoints: list[Checkpoint]) -> list[str]:
+    """Folders of one name get as many of their parents as tell them apart."""
+    names = []
+    for each in checkpoints:
+        parts = each.folder.parts
+        namesakes = [other.folder.parts for other in checkpoints if other.name == each.name]
+        depth = 1
+        while any(other != parts and other[-depth:] == parts[-depth:] for other in namesakes):
+            depth += 1
+        names.append(str(Path(*parts[-depth:])) if len(set(namesakes)) > 1 else each.name)
+    return names
