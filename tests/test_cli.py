@@ -1,10 +1,13 @@
+import io
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from quantkit import cli
+from quantkit.cli import display
 from quantkit.recipe import CONFIGS, build_recipe
 
 
@@ -46,6 +49,49 @@ def test_quantize_eval_and_inspect(run, llama, tmp_path, monkeypatch):
     assert "Top-1 agreement" in run("eval", out, "--reference", llama, "--samples", 2)[1]
     assert json.loads(run("inspect", out, "--json")[1])["quantization"]["symmetric"] is False
     assert "balanced into self_attn.v_proj" in run("inspect", llama)[1]
+
+
+def test_eval_gives_a_table_of_plain_names(run, llama, rows, tmp_path):
+    folders = [shutil.copytree(llama, tmp_path / name) for name in ("[red]a :smile:", "b\x1b[2J")]
+    code, results, _ = run("eval", *folders, "--reference", llama, "--dataset", rows)
+    heading, original, first, second, data = results.splitlines()
+    assert code == 0 and heading.split()[:3] == ["Model", "Size", "Bits/weight"] and "KL 99%" in heading
+    assert original.startswith("llama (reference)") and "512 tokens" in data
+    assert first.startswith("[red]a :smile: ") and second.startswith(r"b\x1b[2J ")
+    assert first.endswith("100.00%") and len(first) == len(second) == len(heading)
+    assert len(json.loads(run("eval", *folders, "--dataset", rows, "--json")[1])["models"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "arguments"),
+    [
+        ("matplotlib", "plot", ["eval", "absent/", "--plot", "a.png"]),
+        ("lm_eval", "tasks", ["eval", "absent/", "--tasks", "piqa"]),
+        ("uvicorn", "serve", ["serve", "absent/"]),
+    ],
+)
+def test_a_missing_extra_is_named_before_any_work(run, monkeypatch, module, extra, arguments):
+    monkeypatch.setitem(sys.modules, module, None)
+    code, _, messages = run(*arguments)
+    assert code == 1 and messages.endswith(f"pip install 'quantkit[{extra}]'\n") and messages.count("\n") == 1
+
+
+def test_generate_streams_plain_text_and_says_how_fast(run, own_llama, monkeypatch):
+    (own_llama / "generation_config.json").write_text('{"suppress_tokens": [2]}')
+    options = ["--max-tokens", 200, "--temperature", 5, "--seed", 0]
+    code, results, messages = run("generate", own_llama, "Hi", *options)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi")))
+    exact = json.loads(run("generate", own_llama, "-", *options, "--json")[1])["text"]
+    assert code == 0 and "tokens per second" in messages
+    assert results == display.plain(exact) + "\n" != exact + "\n"
+
+
+def test_serve_takes_its_key_from_the_environment(run, monkeypatch):
+    pytest.importorskip("fastapi")
+    assert "needs a key" in run("serve", "absent/", "--host", "0.0.0.0")[2]
+    monkeypatch.setenv("QUANTKIT_API_KEY", "two words")
+    messages = run("serve", "absent/")[2]
+    assert "without spaces" in messages and "two words" not in messages
 
 
 def test_a_mistake_gets_one_line(run, llama, out):

@@ -44,14 +44,25 @@ class Encoder:
 
     def encode(self, document: Document, any_form: bool = False, most_chars: int | None = None) -> list[int]:
         """The tokens that follow `start`. With `any_form`, a conversation may do without the template."""
-        text = (document.text or self._render(document, any_form))[:most_chars]
+        return self._ids(document.where, (document.text or self._render(document, any_form))[:most_chars])
+
+    def prompt(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+        """What a model goes on from: a text, or a conversation up to the start of the next answer."""
+        if not isinstance(prompt, str):
+            try:
+                prompt = str(self.tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True))
+            except Exception as error:
+                raise QuantkitError(f"The model's chat template refuses this conversation: {gist(error)}") from None
+        return self.start + self._ids("The prompt", prompt)
+
+    def _ids(self, where: str, text: str) -> list[int]:
         try:
             ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         except (TypeError, UnicodeError):
-            raise QuantkitError(f"{document.where}: the text is not valid Unicode. Fix or remove that row.") from None
+            raise QuantkitError(f"{where}: the text is not valid Unicode. Fix or remove it.") from None
         while self.start and ids[:1] == self.start:
             del ids[0]
-        return checked_ids(document.where, ids, self.vocabulary)
+        return checked_ids(where, ids, self.vocabulary)
 
     def _render(self, document: Document, any_form: bool) -> str:
         problem = "the model has no chat template. Give text rows instead"

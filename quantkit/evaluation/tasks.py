@@ -19,6 +19,7 @@ from quantkit.evaluation.subject import Subject
 from quantkit.hardware import working_on
 from quantkit.progress import Progress
 from quantkit.recipe import _Settings
+from quantkit.runtime.loading import load
 
 _YAML = (".yaml", ".yml")
 _SEED = 1234  # the harness's own for examples and for torch, so that scores match its command's
@@ -81,9 +82,7 @@ class Suite:
         from lm_eval.evaluator import evaluate
         from lm_eval.models.huggingface import HFLM
 
-        from quantkit.runtime.loading import load
-
-        model = load(subject.folder, device=str(subject.device), trust_remote_code=subject.trust_remote_code)
+        model = load(subject.folder, device=subject.device, trust_remote_code=subject.trust_remote_code)
         wrapped = HFLM(model, "causal", tokenizer=subject.encoder().tokenizer, batch_size=self._options.task_batch)
         torch.manual_seed(_SEED)
         for task in self._loaded["tasks"].values():
