@@ -133,6 +133,7 @@ def test_completions_with_seeds_and_stops(client):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "unsupported_parameter", "tools"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, None, "messages.0.content"),
         ({"messages": []}, 400, None, "messages"),
+        ({"messages": HI * 2049}, 400, None, "messages"),
         ({"temperature": "warm"}, 400, None, "temperature"),
         ({"max_tokens": 55, "stream": True}, 400, "context_length_exceeded", None),
         ({"messages": HI * 8}, 400, "context_length_exceeded", None),

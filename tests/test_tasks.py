@@ -62,7 +62,7 @@ def test_scores_are_those_of_a_plain_forward_and_need_no_network(task, rows, tmp
         assert scores["sums"]["acc"] == pytest.approx(float((logs.argmax(1) == labels).float().mean()))
         assert scores["sums"]["acc_stderr"] > 0
         assert scores["surprise"]["perplexity"] == pytest.approx(
-            float((-logs[range(10), labels].mean()).exp()), rel=0.1
+            float((-logs[range(10), labels].mean()).exp()), rel=0.02
         )
 
 
@@ -86,3 +86,6 @@ def test_a_bad_task_is_refused_before_the_first_layer(task, llama, monkeypatch):
             quantkit.evaluate(llama, tasks=tasks)
     with pytest.raises(quantkit.QuantkitError, match="Add --tasks"):
         quantkit.evaluate(llama, task_limit=3)
+    monkeypatch.setattr("quantkit.evaluation.tasks.total_memory", lambda _: 1000)
+    with pytest.raises(quantkit.QuantkitError, match="has too little"):
+        quantkit.evaluate(llama, tasks=task())

@@ -64,7 +64,7 @@ def draw(result: dict[str, Any]) -> Any:
         sizes.yaxis.set_major_formatter("{x:g}")
         sizes.tick_params(which="minor", labelleft=False)
     else:
-        sizes.set_ylim(0)
+        sizes.set_ylim(0, 1.1 * max(row["kl"] + (row["kl_stderr"] or 0) for row in rows) or 1)
     for axes in (sizes, layers):
         axes.grid(alpha=0.3)
     figure.suptitle(_printable(f"Against {result['reference']['model']}"))

@@ -1,6 +1,7 @@
 """Task scores from lm-evaluation-harness, on the whole model with its weights packed."""
 
 import gc
+import logging
 import math
 import random
 import re
@@ -16,12 +17,13 @@ from pydantic import Field
 from quantkit import extras
 from quantkit.errors import QuantkitError, gist, some
 from quantkit.evaluation.subject import Subject
-from quantkit.hardware import working_on
+from quantkit.hardware import total_memory, working_on
 from quantkit.progress import Progress
 from quantkit.recipe import _Settings
 from quantkit.runtime.loading import load
 
 _YAML = (".yaml", ".yml")
+_GROUP = re.compile(r"""^group: *["']?([\w.-]+)""", re.MULTILINE)  # the harness loads one only by its name
 _SEED = 1234  # the harness's own for examples and for torch, so that scores match its command's
 
 
@@ -46,18 +48,24 @@ class Suite:
         """Fetch the data and try each task's prompts, so that a mistake shows before any model runs."""
         for subject in subjects:
             _ = subject.encoder().tokenizer
+            if subject.result["bytes"] > total_memory(subject.device):
+                raise QuantkitError(
+                    f"Tasks need all of {subject.name} in memory, and {subject.device} has too little. "
+                    "Use another --device, or leave out that model or --tasks."
+                )
         with _harness(f"The tasks {some(self._names)} cannot be loaded"):
             from lm_eval.tasks import TaskManager
 
             # Indexing the harness's own thousands of files takes seconds, and of files only a group names others.
-            files = [Path(name).expanduser() for name in self._names if _is_file(name)]
-            groups = [file.parent for file in files if re.search(rb"^group:", file.read_bytes(), re.MULTILINE)]
-            manager = TaskManager(include_path=groups, include_defaults=bool(groups) or len(files) < len(self._names))
-            if unknown := [name for name in self._names if not _is_file(name) and name not in manager.all_tasks]:
+            files = {name: Path(name).expanduser() for name in self._names if _is_file(name)}
+            groups = {name: found[1] for name in files if (found := _GROUP.search(files[name].read_text("utf-8")))}
+            named = bool(groups) or len(files) < len(self._names)
+            manager = TaskManager(include_path=[files[name].parent for name in groups], include_defaults=named)
+            if unknown := [name for name in self._names if name not in files and name not in manager.all_tasks]:
                 raise QuantkitError(
                     f"{some(unknown)} is neither a file nor a task of the harness. `lm-eval ls tasks` lists those."
                 )
-            self._loaded = manager.load(self._names)
+            self._loaded = manager.load([groups.get(name, name) for name in self._names])
             for name, task in self._loaded["tasks"].items():
                 if getattr(task, "UNSAFE_CODE", False):
                     raise QuantkitError(f"{name} runs code that the model writes. Run it with lm-eval, in a sandbox.")
@@ -82,12 +90,18 @@ class Suite:
         from lm_eval.evaluator import evaluate
         from lm_eval.models.huggingface import HFLM
 
+        logging.getLogger(HFLM.__module__).addFilter(_concerns_the_user)
         model = load(subject.folder, device=subject.device, trust_remote_code=subject.trust_remote_code)
         wrapped = HFLM(model, "causal", tokenizer=subject.encoder().tokenizer, batch_size=self._options.task_batch)
         torch.manual_seed(_SEED)
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(_SEED)  # every model sees the same examples
         return evaluate(wrapped, self._loaded, limit=self._options.task_limit, log_samples=False)["results"]
+
+
+def _concerns_the_user(record: logging.LogRecord) -> bool:
+    """The harness warns twice about every model that it did not load itself."""
+    return "`pretrained`" not in record.getMessage()
 
 
 def _is_file(name: str) -> bool:

@@ -65,7 +65,7 @@ class Request(_Strict, Sampling):
 
 
 class ChatRequest(Request):
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=2048, fail_fast=True)]
     max_completion_tokens: int | None = Field(None, ge=1)
 
     def task(self) -> tuple[Prompt, Sampling]:
