@@ -8,13 +8,15 @@ from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
     from quantkit.conversion import convert
-    from quantkit.evaluation import evaluate
+    from quantkit.evaluation import compare, evaluate
+    from quantkit.generation import generate
     from quantkit.inspection import inspect
     from quantkit.quantization import quantize
     from quantkit.runtime.loading import load
+    from quantkit.serving import serve
 
 __version__ = "0.4.0"
-__all__ = ["QuantkitError", "convert", "evaluate", "inspect", "load", "quantize"]
+__all__ = ["QuantkitError", "compare", "convert", "evaluate", "generate", "inspect", "load", "quantize", "serve"]
 
 # Huge pages spare torch a page fault for every 4 kB of each large temporary: a quarter of the time on a CPU.
 # torch reads this when it makes its first tensor.
@@ -23,9 +25,12 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 _HOMES = {
     "quantize": "quantization",
     "evaluate": "evaluation",
+    "compare": "evaluation",
     "inspect": "inspection",
     "convert": "conversion",
     "load": "runtime.loading",
+    "generate": "generation",
+    "serve": "serving",
 }
 
 

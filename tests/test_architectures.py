@@ -91,10 +91,14 @@ def test_an_independent_reader_gives_the_logits_that_eval_scores(kind, rows, tmp
     assert max(kl["fine"], kl["fine awq"]) < kl["gptq"] / 50  # a wrong fold would not shrink with the step
 
 
-@pytest.mark.parametrize("kind", DIVERSE)
-def test_diverse_types_pass_the_sweep(kind, tmp_path):
+def skip_if_refused(kind):
     if kind in ("deepseek_v4", "longcat_flash") and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("older releases build it in a way that is refused")
+
+
+@pytest.mark.parametrize("kind", DIVERSE)
+def test_diverse_types_pass_the_sweep(kind, tmp_path):
+    skip_if_refused(kind)
     report = sweep.judge(shrink.save(tmp_path / "source", kind), tmp_path)
     assert not report["fallbacks"]
     assert bool(report["tokens_per_expert"]) == ("experts" in DIVERSE[kind])

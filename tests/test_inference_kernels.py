@@ -7,7 +7,7 @@ import torch
 from test_kernels import DEVICE, moved, seeded  # noqa: F401
 
 from quantkit.grids import Grid
-from quantkit.kernels.inference import cpu, gpu, inputs, twins
+from quantkit.kernels.inference import attention, cpu, gpu, inputs, twins
 from quantkit.kernels.inference.matrix import Layout, Matrix, pack
 from quantkit.processors.inputs import rounded, static_scale
 from quantkit.processors.rtn import rtn
@@ -126,3 +126,17 @@ def test_the_kernels_of_torch_for_a_cpu(bits, size, rows, columns, count, symmet
     assert_near(cpu.matmul(x, matrix, count - 1), x.float() @ weight.dequantize()[-rows:].T, 8e-3)
     assert cpu.matmul(x.float(), matrix, 0) is None
     assert not cpu.suits(weight, replace(layout, grid=named("mxfp4", "none")))
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "size", "length", "seen"),
+    [(9, 3, 64, 200, slice(0, 1)), (2, 2, 32, 4, slice(1, 3)), (20, 1, 32, 2500, slice(70, 2310)),
+     *[(32, 8, 128, 8192, slice(0, 5001)), (8, 4, 256, 512, slice(300, 512))] * ON_GPU],
+)  # fmt: skip
+def test_attention_of_one_token(heads, groups, size, length, seen):
+    query, (keys, values) = (3 * torch.randn(heads, size)).to(HALF), torch.randn(2, groups, length, size).to(HALF)
+    mask = torch.zeros(length, dtype=torch.bool)
+    mask[seen] = True
+    exact = (each.float()[None] for each in (query[:, None], keys[:, seen], values[:, seen]))
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, scale=0.2, enable_gqa=True)[0, :, 0]
+    assert_near(attention.attend(*moved(query, keys, values, mask), 0.2), expected, TOLERANCE[HALF])

@@ -8,7 +8,7 @@ import shrink
 import sweep
 import tiny
 import torch
-from test_architectures import DIVERSE, SLIDING
+from test_architectures import DIVERSE, SLIDING, skip_if_refused
 from transformers import PreTrainedModel
 
 import quantkit
@@ -19,6 +19,7 @@ from quantkit.runtime.packed import Packed
 
 ON_GPU = torch.cuda.is_available()
 IDS = sweep.IDS[:2, :12]
+WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 UP = "model.layers.1.mlp.up_proj"
 
 
@@ -40,8 +41,11 @@ def packed_weights(model):
     return sum(each.layout.count * each.rows * each.columns for each in model.modules() if isinstance(each, Packed))
 
 
-def greedy(_, scores):
-    return scores.argmax(-1)
+def decoded(decoder, prompt, count):
+    """The likeliest tokens, and their logits."""
+    seen = []
+    tokens = list(decoder.tokens(prompt, count, lambda _, scores: seen.append(scores) or scores.argmax(-1)))
+    return tokens, torch.cat(seen).cpu()
 
 
 @pytest.fixture(scope="module")
@@ -92,15 +96,16 @@ def test_every_container_runs_alike(llama, rows, out, settings):
     assert error(logits(model), logits(quantkit.load(moved))) < 1e-6
 
 
-@pytest.mark.parametrize("kind", [*DIVERSE, "falcon", "gpt2", "olmo"])
+@pytest.mark.parametrize("kind", [*DIVERSE, "bamba", "falcon", "gpt2", "olmo", "rwkv"])
 def test_architectures(kind, tmp_path, out, graphs):
+    skip_if_refused(kind)
     report = quantkit.quantize(shrink.save(tmp_path / "source", kind), out, method="rtn", group_size=32)
     model = quantkit.load(out)
     assert packed_weights(model) == sum(rows * columns for rows, columns in (m["shape"] for m in report["modules"]))
     assert error(logits(model), dense_logits(out)) < (1e-2 if ON_GPU else 1e-4)
-    prompt = IDS[:1].to(model.device)
-    expected = model.generate(prompt, max_new_tokens=4, do_sample=False, eos_token_id=None)[0, prompt.shape[1] :]
-    assert list(Decoder(model).tokens(IDS[0].tolist(), 4, greedy)) == expected.tolist()
+    tokens, scores = decoded(Decoder(model), IDS[0].tolist(), 4)
+    found = model.generate(IDS[:1].to(model.device), max_new_tokens=4, eos_token_id=None, **WITH_LOGITS)
+    assert tokens == found.sequences[0, -4:].tolist() and error(scores, torch.cat(found.logits).cpu()) < 1e-3
 
 
 def test_fused_experts_of_gpt_oss_and_in_fp8(tmp_path, out):
@@ -143,23 +148,24 @@ def as_gptq(tensors, key, weight, order):
 )
 def test_what_only_other_tools_write(tmp_path, kind, ending, transposed):
     """Shuffled groups, in experts too; Conv1D; a table with groups across its tokens; a block-diagonal Linear."""
+    skip_if_refused(kind)
     source, dense = (shrink.save(tmp_path / name, kind, tie_word_embeddings=False) for name in ("source", "dense"))
-    decoded = {}
+    expected = {}
 
     def quantize(tensors):
         for key in [key for name in tensors if (key := name.removesuffix(".weight")).endswith(ending)]:
             weight = tensors[f"{key}.weight"].T if transposed else tensors[f"{key}.weight"]
             seed = torch.Generator().manual_seed(sum(map(ord, key.rpartition(".")[0])))
             weight = as_gptq(tensors, key, weight, torch.randperm(weight.shape[1], generator=seed))
-            decoded[f"{key}.weight"] = (weight.T if transposed else weight).contiguous()
+            expected[f"{key}.weight"] = (weight.T if transposed else weight).contiguous()
 
     tiny.edit_tensors(source, quantize)
-    tiny.edit_tensors(dense, lambda tensors: tensors.update(decoded))
+    tiny.edit_tensors(dense, lambda tensors: tensors.update(expected))
     tiny.edit_config(
         source, quantization_config={"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True}
     )
     model, theirs = quantkit.load(source), reader.load(dense)
-    assert packed_weights(model) == sum(map(torch.numel, decoded.values())) > 0
+    assert packed_weights(model) == sum(map(torch.numel, expected.values())) > 0
     assert error(logits(model), logits(theirs)) < (1e-2 if ON_GPU else 1e-4)
     assert any(isinstance(each, PackedGroupedLinear) for each in model.modules()) == (kind == "deepseek_v4")
     for name, module in model.named_modules():
@@ -216,7 +222,11 @@ def graphs(monkeypatch):
     """Without a GPU, the step that a graph would record is run anew each time."""
 
     def record(graph, forward, _):
-        graph.step = lambda token: forward(token, graph.cache)[0]
+        def step(token):
+            graph.logits = forward(token[None], graph.cache)[0]
+            return int(token)
+
+        graph.step = step
         return True
 
     monkeypatch.setattr(decoding, "SHORTEST_CACHE", 4)
@@ -227,12 +237,13 @@ def graphs(monkeypatch):
 
 @pytest.mark.parametrize(("kind", "changes"), [("gemma3_text", SLIDING), ("mistral", {"sliding_window": 8})])
 def test_a_fixed_cache_grows_slides_and_serves_again(tmp_path, out, graphs, kind, changes):
-    quantkit.quantize(tiny.save(tmp_path / "source", kind, torch.float32, **changes), out, method="rtn")
+    quantkit.quantize(
+        tiny.save(tmp_path / "source", kind, torch.bfloat16 if ON_GPU else torch.float32, **changes), out, method="rtn"
+    )
     model = quantkit.load(out)
     decoder = Decoder(model)
     for prompt in ([5, 6], [9], [*range(20, 36)]):
-        seen = []
-        tokens = list(decoder.tokens(prompt, 20, lambda _, scores, seen=seen: seen.append(scores) or greedy(_, scores)))
+        tokens, scores = decoded(decoder, prompt, 20)
         expected = logits(model, torch.tensor([prompt + tokens[:-1]]))[0, -20:]
-        torch.testing.assert_close(torch.cat(seen).cpu(), expected, rtol=1e-3, atol=1e-3)
+        assert ((scores - expected).norm(dim=1) / expected.norm(dim=1)).max() < (0.05 if ON_GPU else 1e-4)
     assert decoder.uses_graphs

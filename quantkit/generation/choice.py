@@ -71,7 +71,7 @@ class Chooser:
         return [processor for processor in made if processor is not None]
 
     def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
-        self.broken = ~logits.max().isfinite()
+        self.broken = (~logits.max().isfinite()).to("cpu", non_blocking=True)  # it arrives before the token
         for processor in self._bans:
             logits = processor(ids, logits)
         presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty

@@ -25,6 +25,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as ALL_ATTENTION_FUNCTIONS
 from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 
 from quantkit.errors import QuantkitError, UnsupportedModel, gist
@@ -117,6 +118,17 @@ def has_fixed_step(model: Any, cache: Any) -> bool:
     """Whether it declares a forward that does not branch on data, and its `cache` holds only keys and values."""
     kinds = {type(layer).__name__ for layer in cache.layers} if type(cache) is transformers.DynamicCache else {""}
     return model._can_compile_fullgraph and kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+
+def forgets_position(config: Any) -> bool:
+    """Whether it counts from 0 in every forward, whatever its cache holds."""
+    return config.model_type == "bamba"
+
+
+def keep_weights_unchanged(config: Any) -> None:
+    """RWKV would divide some by powers of two, to keep float16 from overflowing."""
+    if hasattr(config, "rescale_every"):
+        config.rescale_every = 0
 
 
 @dataclass(frozen=True)

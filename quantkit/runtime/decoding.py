@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import Cache, StaticLayer
 
 from quantkit.model import compat
+from quantkit.runtime.attention import one_token_attention
 
 SHORTEST_CACHE, GROWTH = 512, 4  # every step attends to the whole of a fixed cache, so it starts short
 Forward = Callable[[Tensor, Any], tuple[Tensor, Any]]  # from ids and a cache to the last logits and the cache
@@ -20,10 +21,8 @@ class Decoder:
     def __init__(self, model: Any, compile: bool = False) -> None:
         self._model, self._device, self._graphs = getattr(model, "thinker", model), model.device, dict[int, _Graph]()
         taken = inspect.signature(self._model.forward).parameters
-        self._cache_name = next(
-            (name for name in ("cache", "cache_params", "state") if name in taken), "past_key_values"
-        )
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in taken else {}
+        self._cache_name = max(("past_key_values", "cache", "cache_params", "state"), key=taken.__contains__)
+        self._options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in taken else {}
         self._step: Forward = torch.compile(self._forward, dynamic=False) if compile else self._forward
         self._layers = self._plain_layers() if _has_graphs(self._device) else 0
 
@@ -32,7 +31,10 @@ class Decoder:
         return self._layers > 0
 
     def _forward(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        output = self._model(input_ids=ids, use_cache=True, **self._options, **{self._cache_name: cache})
+        options = self._options | {self._cache_name: cache}
+        if cache is not None and compat.forgets_position(self._model.config):
+            options["position_ids"] = torch.full_like(ids, cache.get_seq_length())
+        output = self._model(input_ids=ids, use_cache=True, **options)
         return output.logits[:, -1], output.get(self._cache_name)
 
     @torch.no_grad()
@@ -49,7 +51,7 @@ class Decoder:
         ids, graph, cache = torch.tensor([prompt], device=self._device), None, None
         for length in range(len(prompt), len(prompt) + limit):
             if graph and length <= graph.size:
-                logits = graph.step(ids[:, -1:])
+                logits = graph.logits
             elif graph := self._graph(length):
                 graph.cache.reset()
                 logits = self._forward(ids, graph.cache)[0]
@@ -57,7 +59,7 @@ class Decoder:
                 logits, cache = self._forward(ids if cache is None else ids[:, -1:], cache)
             token = choose(ids, logits.to(torch.float32, copy=True))
             ids = torch.cat([ids, token[:, None]], 1)
-            yield int(token)
+            yield graph.step(token) if graph and length < graph.size else int(token)
 
     def _graph(self, length: int) -> "_Graph | None":
         size = SHORTEST_CACHE
@@ -84,7 +86,7 @@ class _Graph:
 
     def record(self, forward: Forward, step: Forward) -> bool:
         """False if the step waits for the device, as a graph cannot."""
-        with torch.cuda.device(self._token.device):
+        with torch.cuda.device(self._token.device), one_token_attention(self._token.device):
             forward(self._token, self.cache)  # allocates it
             before = torch.cuda.get_sync_debug_mode()
             try:
@@ -97,10 +99,13 @@ class _Graph:
             step(self._token, self.cache)
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self._logits = step(self._token, self.cache)[0]
+                self.logits = step(self._token, self.cache)[0]
         return True
 
-    def step(self, token: Tensor) -> Tensor:
-        self._token.copy_(token)
+    def step(self, token: Tensor) -> int:
+        """Start on the `logits` that follow `token`. Gives its number, which the caller can use in the meantime."""
+        number = self._token.copy_(token).to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(token.device).record_event()
         self._graph.replay()
-        return self._logits
+        copied.synchronize()
+        return int(number)

@@ -10,6 +10,7 @@ from quantkit import engines
 from quantkit.errors import QuantkitError, gist
 from quantkit.formats.contents import Contents, read_contents
 from quantkit.hardware import pick_device, working_on
+from quantkit.model import compat
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.experts import Stacked
 from quantkit.model.stream import StreamedModel
@@ -52,6 +53,7 @@ def load(
         except (OSError, TypeError, ValueError) as error:
             raise QuantkitError(f"{folder / _GENERATION} is not valid: {gist(error)}") from None
     if packed or streamed.experts:
+        compat.keep_weights_unchanged(result.config)
         result.save_pretrained, result.tie_weights = _refuse_to_save, _keep_ties
     return result
 

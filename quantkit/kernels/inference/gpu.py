@@ -25,7 +25,7 @@ def _matmul(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, gains: tl.tensor, bias: tl.tensor,
     chosen: tl.tensor, places: tl.tensor, out: tl.tensor, tokens: tl.tensor, repeat: tl.tensor, rows: tl.tensor,
     total: tl.tensor, columns: tl.tensor, steps: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr,
-    TOKENS: tl.constexpr, STAGES: tl.constexpr, WORDS: tl.constexpr, EARLY: tl.constexpr,
+    TOKENS: tl.constexpr, STAGES: tl.constexpr, WORDS: tl.constexpr, UNROLL: tl.constexpr, LATE: tl.constexpr, TRIG: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of the outputs, over `steps` chunks of the columns."""
     BITS: tl.constexpr = KIND[0]
@@ -35,10 +35,13 @@ def _matmul(
     stop = tl.minimum(start + steps, tl.cdiv(columns, 128))
     if chosen is None:
         if EARLY:  # weights do not depend on the kernel before
-            tl.extra.cuda.gdc_launch_dependents()
+            if TRIG == 0:
+                tl.extra.cuda.gdc_launch_dependents()
             ahead = tl.minimum(start + tl.arange(0, 4), stop - 1)[:, None]
             tiles.prefetch(tiles.row_starts(codes, tl.minimum(own, rows - 1)[None, :], ahead, total, columns, BITS))
-        follow(EARLY)
+            tl.extra.cuda.gdc_wait()
+            if TRIG == 1:
+                tl.extra.cuda.gdc_launch_dependents()
         source = m
     else:
         follow(EARLY)
@@ -55,17 +58,19 @@ def _matmul(
     adjacent = first if WORDS else None
     inputs = x + source.to(tl.int64)[None, :] * columns + k
     acc = tl.zeros((ROWS, TOKENS), tl.float32)
-    for chunk in tl.range(start, stop, num_stages=STAGES):
+    for chunk in tl.range(start, stop, num_stages=STAGES, loop_unroll_factor=UNROLL):
         weights = tiles.unscaled(codes, zeros, n, adjacent, chunk, total, columns, KIND, x.dtype.element_ty)
         part = tl.load(inputs + chunk * 128, live & (k < columns - chunk * 128) if KIND[4] else live, 0.0)
         if scales is None:
             acc = tl.dot(weights, part, acc, "ieee")
         else:
             stored = tiles.per_run(scales, n, adjacent, chunk, total, columns, KIND)
-            if KIND[3] == 128 and TOKENS <= 16:  # there are fewer sums to scale than weights
+            if KIND[3] == 128 and LATE:  # there are fewer sums to scale than weights
                 acc += tl.dot(weights, part, None, "ieee") * tiles.scale_values(stored, gains, tl.float32)
             else:
                 acc = tl.dot(tiles.scaled(weights, stored, gains), part, acc, "ieee")
+    if EARLY and TRIG == 2:
+        tl.extra.cuda.gdc_launch_dependents()
     if gains is not None:
         acc *= tl.load(gains + n)[:, None]
     if bias is not None:
@@ -95,6 +100,9 @@ class Tiling(NamedTuple):
     splits: int  # of the columns, so that small matrices fill the GPU
     warps: int
     stages: int
+    unroll: int = 1
+    late: int = 1
+    trig: int = 0
 
 
 def _tile_tokens(tokens: int, dtype: torch.dtype) -> int:
@@ -108,7 +116,7 @@ def _tiling(layout: Layout, tokens: int, blocks: int, dtype: torch.dtype, device
     rows, chunks = 64 if tokens <= 16 else 128, triton.cdiv(layout.columns, CHUNK)
     splits = max(1, min(4 * processors // (blocks * triton.cdiv(layout.rows, rows)), chunks // 2, 16))
     stage = CHUNK * (tokens * dtype.itemsize + rows * layout.grid.bits // 8)
-    return Tiling(rows, tokens, splits, 4, max(1, min(4, shared // stage - 1)))
+    return Tiling(rows, tokens, splits, 4, max(1, min(6 if tokens <= 16 else 4, shared // stage - 1)), 1, tokens <= 16)
 
 
 def _places(chosen: Tensor, count: int, size: int) -> Tensor:
@@ -139,7 +147,7 @@ def matmul(x: Tensor, matrix: Matrix, bias: Tensor | None, chosen: Tensor | None
     launch(
         _matmul, (triton.cdiv(layout.rows, tiling.rows), blocks, splits), x, *matrix[1:], bias, chosen, places, parts,
         tokens, tokens // len(x), layout.rows, layout.count * layout.rows, layout.columns, steps, _kind(layout),
-        tiling.rows, size, tiling.stages, layout.rows % 4 == 0, num_warps=tiling.warps,
+        tiling.rows, size, tiling.stages, layout.rows % 4 == 0, tiling.unroll, tiling.late, tiling.trig, num_warps=tiling.warps,
     )  # fmt: skip
     if splits > 1:
         launch(_add_parts, (triton.cdiv(out.numel(), 512),), parts, out, out.numel(), splits)
@@ -153,7 +161,7 @@ def _through_cublas(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor)
         if bias is None:
             torch.mm(x, weight, out=out[:, piece])
         else:
-            torch.addmm(bias[piece], x, weight, out=out[:, piece])
+            torch.addmm(bias[piece].to(x.dtype), x, weight, out=out[:, piece])
     return out
 
 

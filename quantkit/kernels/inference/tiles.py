@@ -14,10 +14,14 @@ COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter r
 
 
 @triton.jit
-def _slots(words: tl.tensor, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """`words >> STEP * i`, for i below COUNT, along new last axes."""
+def _slots(words: tl.tensor, START: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """`words >> START + STEP * i`, for i below COUNT, along new last axes."""
     if COUNT > 1:
-        words = tl.join(_slots(words, 2 * STEP, COUNT // 2), _slots(words >> STEP, 2 * STEP, COUNT // 2))
+        words = tl.join(_slots(words, START, 2 * STEP, COUNT // 2), _slots(words, START + STEP, 2 * STEP, COUNT // 2))
+    elif START < 0:
+        words <<= -START
+    else:
+        words >>= START
     return words
 
 
@@ -46,8 +50,8 @@ def _widened(pairs: tl.tensor) -> tl.tensor:
 def _with_plane(pairs: tl.tensor, rows: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     if BITS & WIDTH:
         words = tl.load(rows[:, None] + 4 * (BITS - BITS % (2 * WIDTH)) + tl.arange(0, 4 * WIDTH)[None, :])
-        slots = _slots(words, WIDTH, 16 // WIDTH).reshape(rows.shape[0], WIDTH, 4, 16 // WIDTH)
-        slots = slots.permute(0, 1, 3, 2).reshape(pairs.shape) << BITS % WIDTH
+        slots = _slots(words, -(BITS % WIDTH), WIDTH, 16 // WIDTH).reshape(rows.shape[0], WIDTH, 4, 16 // WIDTH)
+        slots = slots.permute(0, 1, 3, 2).reshape(pairs.shape)
         pairs = _masked_or(slots, ((1 << WIDTH) - 1) * 0x10001 << BITS % WIDTH, pairs)
     return pairs
 
@@ -73,7 +77,7 @@ def per_run(
     else:  # only whole words are loaded ahead of their use
         at = (first // PER + tl.arange(0, n.shape[0] // PER))[None, :]
         words = numbers.to(tl.pointer_type(tl.int32)) + group[:, None] * (rows // PER) + at
-        parts = _slots(tl.load(words, at < rows // PER), 32 // PER, PER).reshape(128 // PART, n.shape[0])
+        parts = _slots(tl.load(words, at < rows // PER), 0, 32 // PER, PER).reshape(128 // PART, n.shape[0])
         found = parts.to(tl.int16 if PER == 2 else tl.int8).to(numbers.dtype.element_ty, bitcast=True).trans()
     return found
 
