@@ -11,6 +11,7 @@ from quantkit.kernels.inference import attention, cpu, gpu, inputs, twins
 from quantkit.kernels.inference.matrix import Layout, Matrix, pack
 from quantkit.processors.inputs import rounded, static_scale
 from quantkit.processors.rtn import rtn
+from quantkit.runtime.packed import Packed
 from quantkit.schemes import SCHEMES, named
 
 ON_GPU = DEVICE == "cuda"
@@ -71,6 +72,19 @@ def test_matmul(case, tokens, dtype):
     x, bias = torch.randn(tokens, matrix.layout.columns).to(dtype), torch.randn(matrix.layout.rows).to(dtype)
     found = gpu.matmul(*moved(x), on_device(matrix), *moved(bias), None)
     assert_near(found, twins.matmul(x.float(), matrix, bias, None), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("case", ["int3", "int4 per channel", "int8", "fp8", "nvfp4"])
+def test_a_view_of_a_taller_matrix(case):
+    weight, layout = made(CASES[case][0], 112, CASES[case][2])
+    whole, part = (
+        Packed(weight[rows], replace(layout, rows=len(weight.codes[rows])), HALF).to(DEVICE)
+        for rows in (slice(None), slice(32, None))
+    )
+    x, expected = torch.randn(2, layout.columns).to(HALF), weight.dequantize()[32:]
+    part.share(whole, 32)
+    assert torch.equal(gpu.decode(part.matrix, slice(0, 80), torch.float32).cpu(), expected)
+    assert_near(gpu.matmul(*moved(x), part.matrix, None, None), x.float() @ expected.T, TOLERANCE[HALF])
 
 
 @pytest.mark.parametrize("biased", [False, True])

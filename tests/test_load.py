@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 import quantkit
 from quantkit.runtime import decoding
 from quantkit.runtime.decoding import Decoder
+from quantkit.runtime.joining import joined
 from quantkit.runtime.modules import PackedGroupedLinear
 from quantkit.runtime.packed import Packed
 
@@ -223,7 +224,8 @@ def graphs(monkeypatch):
 
     def record(graph, forward, _):
         def step(token):
-            graph.logits = forward(token[None], graph.cache)[0]
+            with joined(forward.__self__._joints):
+                graph.logits = forward(token[None], graph.cache)[0]
             return int(token)
 
         graph.step = step
@@ -235,15 +237,18 @@ def graphs(monkeypatch):
         monkeypatch.setattr(decoding._Graph, "record", record)
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("gemma3_text", SLIDING), ("mistral", {"sliding_window": 8})])
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("gemma3_text", SLIDING), ("mistral", {"sliding_window": 8}), ("qwen2", {})]
+)
 def test_a_fixed_cache_grows_slides_and_serves_again(tmp_path, out, graphs, kind, changes):
-    quantkit.quantize(
-        tiny.save(tmp_path / "source", kind, torch.bfloat16 if ON_GPU else torch.float32, **changes), out, method="rtn"
-    )
+    source = tiny.save(tmp_path / "source", kind, torch.bfloat16 if ON_GPU else torch.float32, **changes)
+    rules = [{"layers": 0, "skip": True}] if kind == "qwen2" else [{"layers": 0, "bits": 8, "symmetric": False}]
+    quantkit.quantize(source, out, method="rtn", group_size=32, rules=rules)
     model = quantkit.load(out)
-    decoder = Decoder(model)
+    before, decoder = logits(model), Decoder(model)
     for prompt in ([5, 6], [9], [*range(20, 36)]):
         tokens, scores = decoded(decoder, prompt, 20)
         expected = logits(model, torch.tensor([prompt + tokens[:-1]]))[0, -20:]
         assert ((scores - expected).norm(dim=1) / expected.norm(dim=1)).max() < (0.05 if ON_GPU else 1e-4)
-    assert decoder.uses_graphs
+    assert decoder.uses_graphs and len(decoder._joints) == 4
+    assert error(logits(model), before) < 1e-6

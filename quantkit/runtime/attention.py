@@ -28,7 +28,7 @@ def _attention(
 ) -> Any:
     size, mask = query.shape[-1], attention_mask
     masked = mask is not None and mask.dtype == torch.bool and mask.shape == (1, 1, 1, key.shape[2])
-    halves = query.is_cuda and query.dtype == key.dtype == value.dtype != torch.float32
+    halves = query.dtype == key.dtype == value.dtype != torch.float32
     shapes = query.shape[::2] == (1, 1) and size in (32, 64, 128, 256) and key.shape == value.shape
     if mask is None or args or options.get("position_bias") is not None or not (masked and halves and shapes):
         return _usual(module, query, key, value, mask, *args, **options)

@@ -10,6 +10,7 @@ from transformers import Cache, StaticLayer
 
 from quantkit.model import compat
 from quantkit.runtime.attention import one_token_attention
+from quantkit.runtime.joining import Joint, join, joined, watching
 
 SHORTEST_CACHE, GROWTH = 512, 4  # every step attends to the whole of a fixed cache, so it starts short
 Forward = Callable[[Tensor, Any], tuple[Tensor, Any]]  # from ids and a cache to the last logits and the cache
@@ -24,7 +25,9 @@ class Decoder:
         self._cache_name = max(("past_key_values", "cache", "cache_params", "state"), key=taken.__contains__)
         self._options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in taken else {}
         self._step: Forward = torch.compile(self._forward, dynamic=False) if compile else self._forward
-        self._layers = self._plain_layers() if _has_graphs(self._device) else 0
+        self._layers, self._joints = 0, list[Joint]()
+        if _has_graphs(self._device):
+            self._study()
 
     @property
     def uses_graphs(self) -> bool:
@@ -38,10 +41,12 @@ class Decoder:
         return output.logits[:, -1], output.get(self._cache_name)
 
     @torch.no_grad()
-    def _plain_layers(self) -> int:
-        """How many layers its cache has, or 0 unless they hold only keys and values."""
-        cache = self._forward(torch.zeros(1, 1, dtype=torch.int64, device=self._device), None)[1]
-        return len(cache.layers) if compat.has_fixed_step(self._model, cache) else 0
+    def _study(self) -> None:
+        """Run a token, to see whether the cache suits a graph and which Linears share an input."""
+        with watching(self._model) as calls:
+            cache = self._forward(torch.zeros(1, 1, dtype=torch.int64, device=self._device), None)[1]
+        if compat.has_fixed_step(self._model, cache):
+            self._layers, self._joints = len(cache.layers), join(calls)
 
     @torch.no_grad()
     def tokens(
@@ -67,10 +72,11 @@ class Decoder:
             size *= GROWTH
         if self.uses_graphs and size not in self._graphs:
             graph = _Graph(self._layers, size, self._device)
-            if graph.record(self._forward, self._step):
-                self._graphs[size] = graph
-            else:
-                self._layers = 0
+            with joined(self._joints), one_token_attention(self._device):
+                if graph.record(self._forward, self._step):
+                    self._graphs[size] = graph
+                else:
+                    self._layers = 0
         return self._graphs.get(size)
 
 
@@ -86,7 +92,7 @@ class _Graph:
 
     def record(self, forward: Forward, step: Forward) -> bool:
         """False if the step waits for the device, as a graph cannot."""
-        with torch.cuda.device(self._token.device), one_token_attention(self._token.device):
+        with torch.cuda.device(self._token.device):
             forward(self._token, self.cache)  # allocates it
             before = torch.cuda.get_sync_debug_mode()
             try:

@@ -45,13 +45,20 @@ class Packed(nn.Module):
     def matrix(self) -> Matrix:
         return Matrix(self.layout, self.codes, self.scales, self.zeros, self.gains)
 
+    def unpacked(self) -> Quantized:
+        return twins.quantized(self.matrix, slice(0, self.layout.count * self.rows))
+
+    def share(self, whole: "Packed", start: int) -> None:
+        """Let go of its tensors, for views of the same rows in a taller matrix."""
+        for name, tensor in zip(Matrix._fields[1:], whole.matrix[1:], strict=True):
+            setattr(self, name, None if tensor is None else tensor.narrow(-1 - (name == "codes"), start, self.rows))
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Packed":
         """Scales keep their type, and the codes are laid out for their new device."""
         self.like.data = fn(self.like.data)
         device = self.like.device
-        if device.type != self.codes.device.type:
-            weight = twins.quantized(self.matrix, slice(0, self.layout.count * self.rows))
-            self._hold(Quantized.combine(lambda tensor: tensor.to(device), weight))
+        if device != self.codes.device:
+            self._hold(Quantized.combine(lambda tensor: tensor.to(device), self.unpacked()))
         for name, tensor in list(self.named_buffers()):
             setattr(self, name, tensor.to(device))
         return self

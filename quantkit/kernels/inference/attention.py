@@ -1,4 +1,4 @@
-"""Attention of one token to a fixed cache. torch's would copy shared heads, and read the empty part of the cache too."""
+"""Attention of one token to a fixed cache. torch's would copy shared heads, and read the cache's empty part too."""
 
 import torch
 import triton

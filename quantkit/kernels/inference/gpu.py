@@ -24,12 +24,12 @@ _DECODED_AT_ONCE = 1 << 26
 def _matmul(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, gains: tl.tensor, bias: tl.tensor,
     chosen: tl.tensor, places: tl.tensor, out: tl.tensor, tokens: tl.tensor, repeat: tl.tensor, rows: tl.tensor,
-    total: tl.tensor, columns: tl.tensor, steps: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr,
+    total: tl.tensor, pitch: tl.tensor, columns: tl.tensor, steps: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr,
     TOKENS: tl.constexpr, STAGES: tl.constexpr, WORDS: tl.constexpr, UNROLL: tl.constexpr, LATE: tl.constexpr, TRIG: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of the outputs, over `steps` chunks of the columns."""
     BITS: tl.constexpr = KIND[0]
-    first, lane = tl.program_id(0) * ROWS, tl.arange(0, TOKENS)
+    sizes, first, lane = (total, pitch, columns), tl.program_id(0) * ROWS, tl.arange(0, TOKENS)
     own, m = first + tl.arange(0, ROWS), tl.program_id(1) * TOKENS + lane
     start = tl.program_id(2) * steps
     stop = tl.minimum(start + steps, tl.cdiv(columns, 128))
@@ -38,7 +38,7 @@ def _matmul(
             if TRIG == 0:
                 tl.extra.cuda.gdc_launch_dependents()
             ahead = tl.minimum(start + tl.arange(0, 4), stop - 1)[:, None]
-            tiles.prefetch(tiles.row_starts(codes, tl.minimum(own, rows - 1)[None, :], ahead, total, columns, BITS))
+            tiles.prefetch(tiles.row_starts(codes, tl.minimum(own, rows - 1)[None, :], ahead, sizes, BITS))
             tl.extra.cuda.gdc_wait()
             if TRIG == 1:
                 tl.extra.cuda.gdc_launch_dependents()
@@ -59,12 +59,12 @@ def _matmul(
     inputs = x + source.to(tl.int64)[None, :] * columns + k
     acc = tl.zeros((ROWS, TOKENS), tl.float32)
     for chunk in tl.range(start, stop, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        weights = tiles.unscaled(codes, zeros, n, adjacent, chunk, total, columns, KIND, x.dtype.element_ty)
+        weights = tiles.unscaled(codes, zeros, n, adjacent, chunk, sizes, KIND, x.dtype.element_ty)
         part = tl.load(inputs + chunk * 128, live & (k < columns - chunk * 128) if KIND[4] else live, 0.0)
         if scales is None:
             acc = tl.dot(weights, part, acc, "ieee")
         else:
-            stored = tiles.per_run(scales, n, adjacent, chunk, total, columns, KIND)
+            stored = tiles.per_run(scales, n, adjacent, chunk, sizes, KIND)
             if KIND[3] == 128 and LATE:  # there are fewer sums to scale than weights
                 acc += tl.dot(weights, part, None, "ieee") * tiles.scale_values(stored, gains, tl.float32)
             else:
@@ -92,6 +92,12 @@ def _add_parts(parts: tl.tensor, out: tl.tensor, size: tl.tensor, COUNT: tl.cons
 def _kind(layout: Layout) -> tuple[int, bool, int, int, bool]:
     grid = layout.grid
     return grid.bits, grid.floating, layout.run, gcd(layout.run, CHUNK), layout.columns % CHUNK > 0
+
+
+def _sizes(matrix: Matrix) -> tuple[int, int, int]:
+    layout, total = matrix.layout, matrix.codes.shape[-2]
+    by_columns = (each for each in matrix[1 + (layout.grid.bits == 8) : 4] if each is not None and len(each) > 1)
+    return total, next((each.stride(0) // each.stride(1) for each in by_columns if total > 1), total), layout.columns
 
 
 class Tiling(NamedTuple):
@@ -146,7 +152,7 @@ def matmul(x: Tensor, matrix: Matrix, bias: Tensor | None, chosen: Tensor | None
     parts = out if splits == 1 else x.new_empty(splits, *out.shape, dtype=torch.float32)
     launch(
         _matmul, (triton.cdiv(layout.rows, tiling.rows), blocks, splits), x, *matrix[1:], bias, chosen, places, parts,
-        tokens, tokens // len(x), layout.rows, layout.count * layout.rows, layout.columns, steps, _kind(layout),
+        tokens, tokens // len(x), layout.rows, *_sizes(matrix), steps, _kind(layout),
         tiling.rows, size, tiling.stages, layout.rows % 4 == 0, tiling.unroll, tiling.late, tiling.trig, num_warps=tiling.warps,
     )  # fmt: skip
     if splits > 1:
@@ -168,17 +174,17 @@ def _through_cublas(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor)
 @triton.jit(do_not_specialize=["wanted"])
 def _decode(
     out: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, gains: tl.tensor, ids: tl.tensor,
-    first: tl.tensor, wanted: tl.tensor, total: tl.tensor, columns: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr,
+    first: tl.tensor, wanted: tl.tensor, total: tl.tensor, pitch: tl.tensor, columns: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(EARLY)
-    chunks = tl.cdiv(columns, 128)
+    sizes, chunks = (total, pitch, columns), tl.cdiv(columns, 128)
     chunk, line = tl.program_id(0) % chunks, tl.program_id(0) // chunks * ROWS + tl.arange(0, ROWS)
     asked = first + line if ids is None else tl.load(ids + line, line < wanted, 0)
     n = tl.minimum(tl.maximum(asked, 0), total - 1).to(tl.int32)
-    weights = tiles.unscaled(codes, zeros, n, None, chunk, total, columns, KIND, tl.float32)
+    weights = tiles.unscaled(codes, zeros, n, None, chunk, sizes, KIND, tl.float32)
     if scales is not None:
-        weights = tiles.scaled(weights, tiles.per_run(scales, n, None, chunk, total, columns, KIND), gains)
+        weights = tiles.scaled(weights, tiles.per_run(scales, n, None, chunk, sizes, KIND), gains)
     if gains is not None:
         weights *= tl.load(gains + n)[:, None]
     if ids is not None:  # a GPU cannot raise an error and go on
@@ -192,7 +198,5 @@ def decode(matrix: Matrix, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
     which: Any = (None, rows.start, rows.stop - rows.start) if isinstance(rows, slice) else (rows, 0, len(rows))
     out = matrix.codes.new_empty(which[2], layout.columns, dtype=dtype)
     programs = triton.cdiv(len(out), 32) * triton.cdiv(layout.columns, CHUNK)
-    launch(
-        _decode, (programs,), out, *matrix[1:], *which, layout.count * layout.rows, layout.columns, _kind(layout), 32
-    )
+    launch(_decode, (programs,), out, *matrix[1:], *which, *_sizes(matrix), _kind(layout), 32)
     return out

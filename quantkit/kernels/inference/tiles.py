@@ -3,8 +3,9 @@
 Between a load and `tl.dot` they use only constants, joins and elementwise steps. Then Triton decodes in the registers
 that the tensor cores read; one `tl.arange` among them would send every tile through shared memory.
 
-KIND is a tuple: the bits of a code, whether it is a float, the columns that share a scale, the largest part of a chunk
-that lies within one such run, and whether the last chunk is short.
+`sizes` holds the rows, the rows of the matrix that they are a view of, and the columns. KIND holds the bits of a code,
+whether it is a float, the columns that share a scale, the largest part of a chunk that lies within one such run, and
+whether the last chunk is short.
 """
 
 import triton
@@ -64,19 +65,19 @@ def _halves(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def per_run(
-    numbers: tl.tensor, n: tl.tensor, first: tl.tensor, chunk: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    KIND: tl.constexpr,
+    numbers: tl.tensor, n: tl.tensor, first: tl.tensor, chunk: tl.tensor, sizes: tl.tensor, KIND: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """From `[G, N]`, a number for each of the rows `n` and each part of the chunk. With `first`, rows are adjacent."""
     PART: tl.constexpr = KIND[3]
+    rows, pitch, columns = sizes
     k = chunk * 128 + tl.arange(0, 128 // PART) * PART
     group = (tl.minimum(k, columns - 1) if KIND[4] else k).to(tl.uint32) // KIND[2]
     PER: tl.constexpr = 32 // numbers.dtype.element_ty.primitive_bitwidth
     if first is None or PER == 1:
-        found = tl.load(numbers + group[None, :] * rows + n[:, None])
+        found = tl.load(numbers + group[None, :] * pitch + n[:, None])
     else:  # only whole words are loaded ahead of their use
         at = (first // PER + tl.arange(0, n.shape[0] // PER))[None, :]
-        words = numbers.to(tl.pointer_type(tl.int32)) + group[:, None] * (rows // PER) + at
+        words = numbers.to(tl.pointer_type(tl.int32)) + group[:, None] * (pitch // PER) + at
         parts = _slots(tl.load(words, at < rows // PER), 0, 32 // PER, PER).reshape(128 // PART, n.shape[0])
         found = parts.to(tl.int16 if PER == 2 else tl.int8).to(numbers.dtype.element_ty, bitcast=True).trans()
     return found
@@ -97,13 +98,12 @@ def _e4m3(codes: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_starts(
-    codes: tl.tensor, n: tl.tensor, chunk: tl.tensor, rows: tl.tensor, columns: tl.tensor, BITS: tl.constexpr
-) -> tl.tensor:
+def row_starts(codes: tl.tensor, n: tl.tensor, chunk: tl.tensor, sizes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    _, pitch, columns = sizes
     if BITS == 8:
         starts = codes.to(tl.pointer_type(tl.int16)) + n.to(tl.int64) * (tl.cdiv(columns, 16) * 8) + chunk * 64
     else:
-        starts = codes + (chunk * rows).to(tl.int64) * (4 * BITS) + n * (4 * BITS)
+        starts = codes + (chunk * pitch).to(tl.int64) * (4 * BITS) + n * (4 * BITS)
     return starts
 
 
@@ -114,8 +114,8 @@ def prefetch(pointers: tl.tensor) -> None:
 
 @triton.jit
 def unscaled(
-    codes: tl.tensor, zeros: tl.tensor, n: tl.tensor, first: tl.tensor, chunk: tl.tensor, rows: tl.tensor,
-    columns: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr,
+    codes: tl.tensor, zeros: tl.tensor, n: tl.tensor, first: tl.tensor, chunk: tl.tensor, sizes: tl.tensor,
+    KIND: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`codes - zeros`, which is exact in any type."""
     BITS: tl.constexpr = KIND[0]
@@ -124,10 +124,10 @@ def unscaled(
     HALF: tl.constexpr = tl.bfloat16 if BRAIN else tl.float16
     # An integer is written into the mantissa of a number whose last bit is 1.
     MAGIC: tl.constexpr = 0x43004300 if BRAIN else 0x64006400
-    starts = row_starts(codes, n, chunk, rows, columns, BITS)
+    starts = row_starts(codes, n, chunk, sizes, BITS)
     if BITS == 8:
         k = tl.arange(0, 64)[None, :]
-        pairs = _widened(tl.load(starts[:, None] + k, k < tl.cdiv(columns, 16) * 8 - chunk * 64, 0).to(tl.int32))
+        pairs = _widened(tl.load(starts[:, None] + k, k < tl.cdiv(sizes[2], 16) * 8 - chunk * 64, 0).to(tl.int32))
         if FLOATING:  # as in `_e4m3`
             values = _halves(pairs << (4 if BRAIN else 7) & (~0x780F780F if BRAIN else ~0x407F407F), HALF)
             values *= tl.full((), 2.0**120 if BRAIN else 2.0**8, HALF)
@@ -145,7 +145,7 @@ def unscaled(
         else:
             values = _halves(pairs, HALF) - tl.full((), (128 if BRAIN else 1024) + (1 << BITS - 1), HALF)
     if zeros is not None:
-        values -= _spread(per_run(zeros, n, first, chunk, rows, columns, KIND).to(HALF))
+        values -= _spread(per_run(zeros, n, first, chunk, sizes, KIND).to(HALF))
     return values.to(DTYPE)
 
 
