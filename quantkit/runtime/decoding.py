@@ -1,6 +1,7 @@
 """Decoding one sequence. On a GPU the step is a CUDA graph, since Python launches its kernels slower than they run."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -92,7 +93,8 @@ class _Graph:
 
     def record(self, forward: Forward, step: Forward) -> bool:
         """False if the step waits for the device, as a graph cannot."""
-        with torch.cuda.device(self._token.device):
+        with torch.cuda.device(self._token.device), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode|TensorFloat32")
             forward(self._token, self.cache)  # allocates it
             before = torch.cuda.get_sync_debug_mode()
             try:

@@ -20,7 +20,9 @@ class _HasPacked:
         """For model code that reaches past the module."""
         if torch.compiler.is_compiling():  # the compiler drops what is not used
             return self._dense()
-        return Unread(vars(self)["weight_shape"], self.packed.like, self._dense)
+        unread = Unread(vars(self)["weight_shape"], self.packed.like, self._dense)
+        unread.lookup = self.packed.lookup if isinstance(self, PackedEmbedding) else None
+        return unread
 
 
 class PackedLinear(_HasPacked, nn.Linear):  # type: ignore[override]

@@ -96,6 +96,7 @@ class Unread(Tensor):
     """What a packed module gives for its `weight`. It knows its shape and type, and is decoded for any other use."""
 
     decode: Callable[[], Tensor]
+    lookup: Callable[[Tensor], Tensor] | None = None  # of a table's rows
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: tuple[int, ...], like: Tensor, decode: Callable[[], Tensor]) -> "Unread":
@@ -107,6 +108,8 @@ class Unread(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError("A packed weight cannot be changed.")
+        if func is torch.ops.aten.select.int and args[0].lookup and args[1] == 0 and args[2] >= 0:
+            return args[0].lookup(torch.full((), args[2], device=args[0].device))
         args, kwargs = torch.utils._pytree.tree_map_only(cls, lambda each: each.decode(), (args, kwargs or {}))
         return func(*args, **kwargs)
 

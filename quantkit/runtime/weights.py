@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from quantkit.formats.codec import Linear
 from quantkit.formats.contents import Coded
 from quantkit.grids import Quantized
 from quantkit.kernels.inference.matrix import Layout
@@ -15,13 +14,9 @@ from quantkit.runtime.packed import Packed
 from quantkit.simulation import static_inputs
 
 
-def _read(coded: Coded, model: StreamedModel) -> Linear:
-    return coded.decode(*(entry.read(model.device) for entry in coded.entries.values()))
-
-
 def _adjacent(coded: Coded, model: StreamedModel) -> tuple[Quantized, Tensor | None]:
     """The weight, with the columns of each group side by side, and the order that this takes if they were shuffled."""
-    linear, (rows, columns) = _read(coded, model), coded.shape[-2:]
+    linear, (rows, columns) = coded.read(model.device), coded.shape[-2:]
     weight, grid = linear.weight, coded.codec.grid
     if linear.groups is None:
         return Quantized.combine(lambda tensor: tensor.flatten(0, -2), weight), None
@@ -68,7 +63,7 @@ def _equal(first: Tensor | None, second: Tensor | None) -> bool:
 
 def gptq_table(coded: Coded, model: StreamedModel, table: nn.Module) -> Packed:
     """Its codes, a row for each token. The scales and zero points go on `table`."""
-    linear, (width, tokens) = _read(coded, model), coded.shape
+    linear, (width, tokens) = coded.read(model.device), coded.shape
     codes, scales, zeros = (each.T.contiguous() for each in vars(linear.weight).values() if each is not None)
     adjacent = torch.arange(tokens, device=model.device) // (tokens // len(scales))
     groups = adjacent if linear.groups is None else linear.groups.long()

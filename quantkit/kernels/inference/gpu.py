@@ -25,7 +25,7 @@ def _matmul(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, gains: tl.tensor, bias: tl.tensor,
     chosen: tl.tensor, places: tl.tensor, out: tl.tensor, tokens: tl.tensor, repeat: tl.tensor, rows: tl.tensor,
     total: tl.tensor, pitch: tl.tensor, columns: tl.tensor, steps: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr,
-    TOKENS: tl.constexpr, STAGES: tl.constexpr, WORDS: tl.constexpr, UNROLL: tl.constexpr, LATE: tl.constexpr, TRIG: tl.constexpr, EARLY: tl.constexpr,
+    TOKENS: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr, WORDS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of the outputs, over `steps` chunks of the columns."""
     BITS: tl.constexpr = KIND[0]
@@ -35,13 +35,9 @@ def _matmul(
     stop = tl.minimum(start + steps, tl.cdiv(columns, 128))
     if chosen is None:
         if EARLY:  # weights do not depend on the kernel before
-            if TRIG == 0:
-                tl.extra.cuda.gdc_launch_dependents()
             ahead = tl.minimum(start + tl.arange(0, 4), stop - 1)[:, None]
             tiles.prefetch(tiles.row_starts(codes, tl.minimum(own, rows - 1)[None, :], ahead, sizes, BITS))
-            tl.extra.cuda.gdc_wait()
-            if TRIG == 1:
-                tl.extra.cuda.gdc_launch_dependents()
+        follow(EARLY)
         source = m
     else:
         follow(EARLY)
@@ -65,12 +61,10 @@ def _matmul(
             acc = tl.dot(weights, part, acc, "ieee")
         else:
             stored = tiles.per_run(scales, n, adjacent, chunk, sizes, KIND)
-            if KIND[3] == 128 and LATE:  # there are fewer sums to scale than weights
+            if KIND[3] == 128 and TOKENS == 16 and UNROLL == 1:  # there are fewer sums to scale than weights
                 acc += tl.dot(weights, part, None, "ieee") * tiles.scale_values(stored, gains, tl.float32)
             else:
                 acc = tl.dot(tiles.scaled(weights, stored, gains), part, acc, "ieee")
-    if EARLY and TRIG == 2:
-        tl.extra.cuda.gdc_launch_dependents()
     if gains is not None:
         acc *= tl.load(gains + n)[:, None]
     if bias is not None:
@@ -81,6 +75,8 @@ def _matmul(
 
 @triton.jit
 def _add_parts(parts: tl.tensor, out: tl.tensor, size: tl.tensor, COUNT: tl.constexpr, EARLY: tl.constexpr) -> None:
+    if EARLY:  # it is so short that the next kernel must be under way already
+        tl.extra.cuda.gdc_launch_dependents()
     follow(EARLY)
     at, total = tl.program_id(0) * 512 + tl.arange(0, 512), tl.zeros((512,), tl.float32)
     for part in tl.static_range(COUNT):
@@ -102,27 +98,27 @@ def _sizes(matrix: Matrix) -> tuple[int, int, int]:
 
 class Tiling(NamedTuple):
     rows: int
-    tokens: int
-    splits: int  # of the columns, so that small matrices fill the GPU
-    warps: int
+    steps: int  # chunks for each program. The columns are split, so that small matrices fill the GPU
     stages: int
-    unroll: int = 1
-    late: int = 1
-    trig: int = 0
-
-
-def _tile_tokens(tokens: int, dtype: torch.dtype) -> int:
-    return min(max(16, triton.next_power_of_2(tokens)), 16 if dtype == torch.float32 else 128)
+    unroll: int
 
 
 @cache
 def _tiling(layout: Layout, tokens: int, blocks: int, dtype: torch.dtype, device: torch.device) -> Tiling:
-    """For `blocks` tiles of `tokens` each."""
-    processors, shared = properties(device)[:2]
-    rows, chunks = 64 if tokens <= 16 else 128, triton.cdiv(layout.columns, CHUNK)
-    splits = max(1, min(4 * processors // (blocks * triton.cdiv(layout.rows, rows)), chunks // 2, 16))
-    stage = CHUNK * (tokens * dtype.itemsize + rows * layout.grid.bits // 8)
-    return Tiling(rows, tokens, splits, 4, max(1, min(6 if tokens <= 16 else 4, shared // stage - 1)), 1, tokens <= 16)
+    """For `blocks` tiles of `tokens` each. Tuned on an H100; fixed, so that sums keep their order from run to run."""
+    grid, (processors, shared, _) = layout.grid, properties(device)
+    if tokens > 16:
+        rows, stages, unroll, programs = 128, 3, 1, 2 if tokens < 128 else 1  # programs on each processor
+    elif grid.bits == 8 or dtype == torch.float32:
+        rows, stages, unroll, programs = 64, 4, 1, 2
+    elif grid.bits in (2, 4) and layout.run % CHUNK == 0:  # so light to decode that it waits for memory
+        rows, stages, unroll, programs = 64, 6, 1, 2
+    else:
+        rows, stages, unroll, programs = 64, 3, 2, 4
+    chunks, tiles_in_all = triton.cdiv(layout.columns, CHUNK), blocks * triton.cdiv(layout.rows, rows)
+    splits = max(1, min(programs * processors // tiles_in_all, chunks // 4, 8))
+    stage = unroll * CHUNK * (tokens * dtype.itemsize + rows * grid.bits // 8)
+    return Tiling(rows, triton.cdiv(chunks, splits), max(1, min(stages, shared // stage - 1)), unroll)
 
 
 def _places(chosen: Tensor, count: int, size: int) -> Tensor:
@@ -140,23 +136,23 @@ def matmul(x: Tensor, matrix: Matrix, bias: Tensor | None, chosen: Tensor | None
     out, places = x.new_empty(tokens, layout.rows), None
     if chosen is None and tokens >= (17 if x.dtype == torch.float32 else MANY_TOKENS):
         return _through_cublas(x, matrix, bias, out)
-    size = _tile_tokens(-(-tokens // layout.count), x.dtype)
+    size = min(max(16, 1 << ((tokens - 1) // layout.count).bit_length()), 16 if x.dtype == torch.float32 else 128)
     if chosen is None:
-        blocks = triton.cdiv(tokens, size)
+        blocks = -(-tokens // size)
     elif tokens <= min(layout.count // 2 + 1, 64) or len(x) == 1:  # too few share a matrix to pay for sorting them
         blocks = tokens
     else:
         blocks = len(places := _places(chosen, layout.count, size)) // size
-    tiling, chunks = _tiling(layout, size, min(blocks, 1024), x.dtype, x.device), triton.cdiv(layout.columns, CHUNK)
-    splits = triton.cdiv(chunks, steps := triton.cdiv(chunks, tiling.splits))
+    rows, steps, stages, unroll = _tiling(layout, size, min(blocks, 1024), x.dtype, x.device)
+    splits = -(-layout.columns // (steps * CHUNK))
     parts = out if splits == 1 else x.new_empty(splits, *out.shape, dtype=torch.float32)
     launch(
-        _matmul, (triton.cdiv(layout.rows, tiling.rows), blocks, splits), x, *matrix[1:], bias, chosen, places, parts,
-        tokens, tokens // len(x), layout.rows, *_sizes(matrix), steps, _kind(layout),
-        tiling.rows, size, tiling.stages, layout.rows % 4 == 0, tiling.unroll, tiling.late, tiling.trig, num_warps=tiling.warps,
+        _matmul, (-(-layout.rows // rows), blocks, splits), x, *matrix[1:], bias, chosen, places, parts, tokens,
+        tokens // len(x), layout.rows, *_sizes(matrix), steps, _kind(layout), rows, size, stages, unroll,
+        layout.rows % 4 == 0, num_warps=rows // 16,
     )  # fmt: skip
     if splits > 1:
-        launch(_add_parts, (triton.cdiv(out.numel(), 512),), parts, out, out.numel(), splits)
+        launch(_add_parts, (-(-out.numel() // 512),), parts, out, out.numel(), splits)
     return out
 
 
@@ -174,8 +170,8 @@ def _through_cublas(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor)
 @triton.jit(do_not_specialize=["wanted"])
 def _decode(
     out: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, gains: tl.tensor, ids: tl.tensor,
-    first: tl.tensor, wanted: tl.tensor, total: tl.tensor, pitch: tl.tensor, columns: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    first: tl.tensor, wanted: tl.tensor, total: tl.tensor, pitch: tl.tensor, columns: tl.tensor, KIND: tl.constexpr,
+    ROWS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(EARLY)
     sizes, chunks = (total, pitch, columns), tl.cdiv(columns, 128)

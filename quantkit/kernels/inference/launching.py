@@ -34,7 +34,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 @triton.jit
 def follow(EARLY: tl.constexpr) -> None:
-    """Let the next kernel start, and wait for the last one's results."""
+    """Wait for the last kernel's results, and let the next start. Any sooner, it would crowd a few processors."""
     if EARLY:
-        tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
