@@ -18,6 +18,7 @@ from quantkit.formats.contents import Coded, Contents, read_contents
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Format
 from quantkit.formats.moves import narrowest_grids, require_exact_scales
+from quantkit.formats.table import Table
 from quantkit.grids import Grid
 from quantkit.hardware import pick_device
 from quantkit.loopers import datafree
@@ -33,6 +34,7 @@ from quantkit.plan import stream
 from quantkit.progress import Progress
 from quantkit.recipe import ConvertOptions, validate
 from quantkit.schemes import FP8_CACHE, count_schemes
+from quantkit.tables import laid_out, stored_tables
 
 SHARD_BYTES = 1 << 28
 
@@ -99,6 +101,7 @@ class _Move:
     grids: dict[str, Grid] = field(default_factory=dict)
     coded_bytes: int = 0
     verdicts: dict[str, engines.Verdict] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)  # those of `linears` that are the table or the head
 
     def size(self, name: str) -> int:
         """Of a tensor, or a Linear's codes, in memory."""
@@ -128,15 +131,7 @@ def _to_dense(contents: Contents, device: torch.device, trust_remote_code: bool)
 
 def _to_container(contents: Contents, options: ConvertOptions, model: StreamedModel) -> _Move:
     format, linears = every_format(options.engine)[options.format], contents.linears
-    ends = {
-        f"{name}.weight" for name, module in model.module.named_modules() if module in (model.head, model.embedding)
-    }
-    ends = {key for name in ends for key in model.names.sources.get(name, ())}
-    odd = [
-        key
-        for key, coded in linears.items()
-        if len(coded.shape) > 2 or contents.transposed(key) or f"{key}.weight" in ends
-    ]
+    odd = [key for key, coded in linears.items() if len(coded.shape) > 2 or contents.transposed(key)]
     if odd or model.checkpoint.config["model_type"] != contents.rest.config["model_type"]:
         raise QuantkitError(
             f"Only Linears move between formats, which leaves out {some(odd or linears, 2)}. Use --format dense."
@@ -146,11 +141,19 @@ def _to_container(contents: Contents, options: ConvertOptions, model: StreamedMo
     ):
         raise QuantkitError("Only an FP8 cache with one scale for all heads moves between formats. Use --format dense.")
     grids = narrowest_grids(linears)
-    shapes = {key: coded.shape for key, coded in linears.items()}
-    declaration = Declaration(
-        model, rules.regroup(model, probe(model), grids), grids, shapes, contents.cache is not None
-    )
+    tables = {
+        table.key: laid_out(table.ends, grids.pop(table.key), format, model.checkpoint.config, options.engine)
+        for table in stored_tables(model, contents)
+    }
+    shapes, trees = {key: linears[key].shape for key in grids}, rules.regroup(model, probe(model), grids)
+    declaration = Declaration(model, trees, grids, shapes, contents.cache is not None, tuple(tables.values()))
     require_room(format, declaration, "dense")
+    for key in (
+        key for key, table in tables.items() if table.transposed or not table.native or table.codec.grid.shuffled
+    ):
+        raise QuantkitError(
+            f"The format {format.name} cannot hold the codes of {key}. Use --format compressed-tensors or dense."
+        )
     require_exact_scales(linears, format)
     verdicts = engines.verdicts(declaration, format)
     copied = dict(contents.rest.tensors)
@@ -164,7 +167,8 @@ def _to_container(contents: Contents, options: ConvertOptions, model: StreamedMo
             "The scales keep their type. A reader that casts them to the model's type rounds them as it loads."
         )
     configs = engines.guarded_configs(declaration, format, verdicts, options.engine)
-    return _Move(copied, configs, notes, format, linears, grids, coded_bytes(format, declaration), verdicts)
+    size = coded_bytes(format, declaration) + sum(table.nbytes for table in tables.values())
+    return _Move(copied, configs, notes, format, linears, grids, size, verdicts, tables)
 
 
 def _run(
@@ -182,9 +186,11 @@ def _run(
         for module in (name for name in shards[step] if name in move.linears):
             coded = move.linears[module]
             linear = coded.decode(*(tensors.pop(f"{module}.{leaf}") for leaf in coded.entries))
-            tensors |= {
-                f"{module}.{leaf}": part for leaf, part in move.format.codec(move.grids[module]).encode(linear).items()
-            }
+            if module in move.tables:
+                tensors |= move.tables[module].encode(linear)
+            else:
+                parts = move.format.codec(move.grids[module]).encode(linear)
+                tensors |= {f"{module}.{leaf}": part for leaf, part in parts.items()}
         return move.format.gathered(tensors), []
 
     largest = max(sum(map(move.size, shard)) for shard in shards)

@@ -17,9 +17,10 @@ from quantkit.hardware import working_on
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.probe import probe
 from quantkit.model.tree import LayerTree
-from quantkit.plan import quantized_shapes, stream
+from quantkit.plan import as_stored, quantized_shapes, stream
 from quantkit.recipe import build_recipe
 from quantkit.schemes import count_schemes
+from quantkit.tables import describe
 
 
 def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
             "kv_cache": contents.cache and ("fp8" if contents.cache.is_fp8 else f"{contents.cache.bits} bits"),
             "schemes": schemes,
             "bits_per_weight": 8 * packed / max(sum(prod(coded.shape) for coded in contents.linears.values()), 1),
+            "tables": [],
             "notes": [],
         }
     with working_on(device := torch.device("cpu")):
@@ -60,13 +62,13 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
         except UnsupportedModel as error:
             return result | {"unsupported": str(error)}
         with suppress(QuantkitError):  # no default group size fits, which `quantize` explains
-            if not grids:
+            if grids:
+                declaration = as_stored(streamed, trees, contents)
+                result["quantization"]["tables"] = [*map(describe, declaration.tables)]
+            else:
                 treatments = rules.assign(build_recipe(None, {}), streamed, trees, streamed.dtype, format)[0]
                 grids = {key: treatment.grid for key, treatment in treatments.items()}
-            trees_left = rules.regroup(streamed, trees, grids)
-            declaration = Declaration(
-                streamed, trees_left, grids, quantized_shapes(streamed, trees_left), bool(contents.cache)
-            )
+                declaration = Declaration(streamed, trees, grids, quantized_shapes(streamed, trees), False)
             if declaration.shapes:  # GPT-2 as other tools quantize it has none of OPT's names
                 result["engines"] = engines.describe(engines.verdicts(declaration, format))
     if result["quantization"]:

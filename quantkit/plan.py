@@ -1,7 +1,8 @@
 """Everything that can be known, and refused, before the first layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -11,21 +12,22 @@ from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import Sample, default_amount, draw
 from quantkit.errors import UnsupportedModel, some
 from quantkit.formats import coded_bytes, every_format, require_room
-from quantkit.formats.contents import read_contents
+from quantkit.formats.contents import Contents, read_contents
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Format
 from quantkit.hardware import calibration_dtype
 from quantkit.model import gpt2
 from quantkit.model.cache import require_plain_caches
-from quantkit.model.checkpoint import Checkpoint
+from quantkit.model.checkpoint import CONFIG, Checkpoint
 from quantkit.model.probe import probe
 from quantkit.model.rotation import rotated
-from quantkit.model.shards import Entry, in_shards
+from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 from quantkit.processors import Treatment
 from quantkit.recipe import Recipe
 from quantkit.schemes import ENGINE_GROUPS
+from quantkit.tables import Tables, plan_tables, stored_tables
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Plan:
     notes: list[str]
     verdicts: dict[str, engines.Verdict]
     configs: dict[str, Any]  # of the result, by file name
+    tables: Tables
 
     @property
     def model(self) -> StreamedModel:
@@ -56,21 +59,23 @@ class Plan:
         return self.recipe.effort == "best"
 
     @cached_property
-    def carried(self) -> list[list[str]]:
-        """The tensors outside the layers."""
+    def carried(self) -> list[dict[str, Entry]]:
+        """The tensors outside the layers that are not quantized, in shards."""
         model = self.model
         sources = model.names.sources.items()
         in_layers = {key for name, keys in sources if name.startswith(f"{model.prefix}.") for key in keys}
-        tensors = model.checkpoint.tensors
-        return in_shards({name: tensors[name].nbytes for name in sorted(tensors.keys() - in_layers)})
+        return self.tables.other_shards(
+            {k: entry for k, entry in model.checkpoint.tensors.items() if k not in in_layers}
+        )
 
     @cached_property
     def sizes(self) -> dict[str, Any]:
-        tensors, packed = self.model.checkpoint.tensors, coded_bytes(self.format, self.declaration)
-        replaced = quantized_entries(self.model, self.trees)
-        source, weights = sum(entry.nbytes for entry in tensors.values()), sum(e.numel for e in tensors.values())
-        output = source - sum(entry.nbytes for entry in replaced) + packed
-        quantized = sum(entry.numel for entry in replaced)
+        others, replaced = self.tables.others(self.model.checkpoint.tensors), quantized_entries(self.model, self.trees)
+        packed = coded_bytes(self.format, self.declaration) + self.tables.nbytes
+        in_tables = sum(prod(table.shape) for table in self.tables.every)
+        weights = in_tables + sum(entry.numel for entry in others.values())
+        output = sum(entry.nbytes for entry in others.values()) - sum(entry.nbytes for entry in replaced) + packed
+        quantized = in_tables + sum(entry.numel for entry in replaced)
         return {
             "source_bytes": sum(shard.stat().st_size for shard in self.model.checkpoint.shards),
             "output_bytes": output,
@@ -93,6 +98,14 @@ def quantized_shapes(model: StreamedModel, trees: list[LayerTree]) -> dict[str, 
 def quantized_entries(model: StreamedModel, trees: list[LayerTree]) -> list[Entry]:
     paths = (model.path(index, name) for index, tree in enumerate(trees) for name in tree.shapes)
     return [model.names.entries[f"{path}.weight"] for path in paths]
+
+
+def as_stored(model: StreamedModel, trees: list[LayerTree], contents: Contents) -> Declaration:
+    """What is quantized in a checkpoint."""
+    tables = tuple(stored_tables(model, contents))
+    grids = {key: grid for key, grid in contents.grids.items() if all(key != table.key for table in tables)}
+    trees = rules.regroup(model, trees, grids)
+    return Declaration(model, trees, grids, quantized_shapes(model, trees), bool(contents.cache), tables)
 
 
 def stream(checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool) -> StreamedModel:
@@ -130,12 +143,17 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     if not solved and recipe.effort not in (None, "fast"):
         notes.append(f"{recipe.method} is the same at every effort.")
 
+    if embeddings := recipe.embeddings:
+        method = embeddings.method or ("gptq" if solved else "rtn")
+        settled["embeddings"] = embeddings = embeddings.model_copy(update={"method": method})
+    head = embeddings and embeddings.method == "gptq" and embeddings.part != "input"
+
     sample = None
-    if solved or recipe.kv_cache or any(grid.has_static_inputs for grid in set(grids.values())):
+    if solved or head or recipe.kv_cache or any(grid.has_static_inputs for grid in set(grids.values())):
         widest = max(shapes[key][1] for key in treatments)
         shared = [group.columns * group.experts // 32 for tree in trees for group in tree.groups]  # experts share them
         encoder = Encoder(source.folder, model.vocabulary, trust_remote_code)
-        amount = default_amount(max(widest, *shared) if solved else 0)
+        amount = default_amount(max(widest, *shared) if solved else model.width if head else 0)
         sample = draw(recipe, encoder, model.positions, *amount, seed=recipe.seed)
         if recipe.samples and len(sample.rows) < recipe.samples:
             notes.append(f"The data has only {len(sample.rows)} of the {recipe.samples} rows asked for.")
@@ -164,9 +182,15 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
 
     if copies := source.other_files()[1]:
         notes.append(f"Other copies of the weights are left out: {some(map(str, copies))}.")
+    tables = Tables()
+    if embeddings:
+        dense = Contents(model.checkpoint)
+        tables = plan_tables(model, dense, format, embeddings, recipe.engine, trust_remote_code, recipe.signed_scales)
+        declaration = replace(declaration, tables=tables.every)
     verdicts = engines.verdicts(declaration, format)
     configs = engines.guarded_configs(declaration, format, verdicts, recipe.engine)
-    return Plan(declaration, format, recipe.model_copy(update=settled), treatments, sample, notes, verdicts, configs)
+    configs[CONFIG], recipe = tables.config(configs[CONFIG]), recipe.model_copy(update=settled)
+    return Plan(declaration, format, recipe, treatments, sample, notes + tables.notes, verdicts, configs, tables)
 
 
 def _rotated(

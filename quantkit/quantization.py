@@ -7,14 +7,14 @@ from typing import Any
 from quantkit import engines
 from quantkit.errors import QuantkitError, some
 from quantkit.hardware import pick_device
-from quantkit.loopers import calibrated, datafree
+from quantkit.loopers import calibrated, datafree, tables
 from quantkit.loopers.job import Job, run_job
 from quantkit.loopers.layer import Layer
 from quantkit.loopers.packing import packed
 from quantkit.loopers.work import Work
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.prefetch import Tensors
-from quantkit.model.shards import require_finite
+from quantkit.model.shards import Entry, require_finite
 from quantkit.plan import Plan, make_plan
 from quantkit.progress import Progress
 from quantkit.recipe import DataOptions, build_recipe
@@ -53,7 +53,7 @@ def quantize(
         data = {key: value for key, value in (summary["data"] or {}).items() if key != "dataset"}
         disk = plan.sizes["output_bytes"] + (calibrated.disk_needs(plan, plan.sample.tokens) if plan.sample else 0)
         run = partial(_run, plan, max_memory, strict, progress)
-        identity, shards = {"recipe": fixed, "data": data}, layers + len(plan.carried)
+        identity, shards = {"recipe": fixed, "data": data}, layers + len(plan.carried) + len(plan.tables.tasks)
         return Job(summary, identity, layers, shards, disk, plan.configs, run)
 
     return run_job(source, Path(output or default).expanduser().resolve(), target, force, sync, progress, prepare)
@@ -66,6 +66,7 @@ def _summary(plan: Plan) -> dict[str, Any]:
     )
     if data and "dataset" in recipe:
         recipe["dataset"] = data["dataset"]
+    ends = {name for table in plan.tables.every for end in table.ends for name in (end.key, end.path)}
     return {
         "model": model.checkpoint.name,
         "model_type": model.module.config.model_type,
@@ -74,9 +75,10 @@ def _summary(plan: Plan) -> dict[str, Any]:
         "recipe": recipe,
         "methods": sorted({treatment.method for treatment in plan.treatments.values()}),
         "schemes": count_schemes(plan.declaration.grids.values()),
+        "tables": [task.describe() for task in plan.tables.tasks],
         "data": data,
         **plan.sizes,
-        "unquantized": plan.declaration.unquantized,
+        "unquantized": [name for name in plan.declaration.unquantized if name not in ends],
         "engines": engines.describe(plan.verdicts),
         "loader": model.loader,
         "notes": plan.notes,
@@ -86,17 +88,24 @@ def _summary(plan: Plan) -> dict[str, Any]:
 
 def _run(plan: Plan, max_memory: float | None, strict: bool, progress: Progress, work: Work) -> dict[str, Any]:
     model = plan.model
-    work.carry_over([partial(_carried, plan, names) for names in plan.carried])
+    work.carry_over([partial(_carried, plan, shard) for shard in plan.carried])
+    hessian = None
     if plan.sample:
-        calibrated.run(plan, work, plan.sample.rows, max_memory, progress)
+        final = partial(tables.head_hessian, model) if tables.needs_states(plan.tables, work) else None
+        hessian = calibrated.run(plan, work, plan.sample.rows, max_memory, progress, final)
     else:
         datafree.run(
             work, model.read_layer, partial(_rounded, plan), model.layer_bytes, max_memory, progress, "Quantizing"
         )
-    work.flush(everything=True)
+    work.flush()
     progress.stage("Quantizing", len(plan.trees), len(plan.trees))
-    modules = [module for step in sorted(work.records) for module in work.records[step]["modules"]]
-    fallbacks = {module["name"]: module["fallback"] for module in modules if module["fallback"]}
+    tables.write(plan.tables, work, hessian, progress)
+    work.flush(everything=True)
+    rows = work.modules()
+    modules, fallbacks = (
+        [row for row in rows if "part" not in row],
+        {r["name"]: r["fallback"] for r in rows if r["fallback"]},
+    )
     if strict and fallbacks:
         raise QuantkitError(
             f"--strict: {some(fallbacks)} needed a fallback. Add data or damping, "
@@ -108,14 +117,15 @@ def _run(plan: Plan, max_memory: float | None, strict: bool, progress: Progress,
         "fallbacks": fallbacks,
         "tokens_per_expert": experts,
         "modules": modules,
+        "tables": rows[len(modules) :],
     }
 
 
-def _carried(plan: Plan, names: list[str]) -> Tensors:
+def _carried(plan: Plan, shard: dict[str, Entry]) -> Tensors:
     model = plan.model
     parameters = {model.names.stored.get(name) for name in model.parameters}
-    tensors = {name: model.checkpoint.tensors[name].read() for name in names}
-    require_finite({name: tensors[name] for name in names if name in parameters})
+    tensors = {name: entry.read() for name, entry in shard.items()}
+    require_finite({name: tensors[name] for name in shard if name in parameters})
     return tensors
 
 

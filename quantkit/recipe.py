@@ -97,6 +97,38 @@ class Rule(_Settings):
         return self
 
 
+class TableOptions(_Settings):
+    """For the table of tokens and the head."""
+
+    part: Annotated[Literal["input", "output", "both"], BeforeValidator(_plain)] = "both"
+    scheme: Literal["fp8"] | None = None
+    bits: Bits = 8
+    group_size: GroupSize | None = None
+    method: Annotated[Literal["gptq", "rtn"], BeforeValidator(_plain)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_weights_alone(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or (scheme := given.get("scheme")) is None:
+            return given
+        if not re.fullmatch("w[2-8]a16|fp8(-?a16)?", _plain(scheme)):
+            raise QuantkitError(f"A table or a head cannot have the scheme {scheme}. Use fp8, or give bits.")
+        if _plain(scheme).startswith("fp8") and given.get("group_size") not in (None, PER_CHANNEL):
+            raise QuantkitError("In fp8, each row of a table or a head has one scale. Leave out the group size.")
+        return {key: value for key, value in _expand_scheme(given).items() if key != "activations"}
+
+
+class RequantizeOptions(TableOptions, DataOptions):
+    method: Annotated[Literal["gptq", "rtn"], BeforeValidator(_plain)] = "gptq"
+    engine: Engine | None = None
+    seed: int = Field(0, ge=0)
+
+    @property
+    def label(self) -> str:
+        part = {"input": "table", "output": "head", "both": "embeddings"}[self.part]
+        return f"{part}-{self.scheme or f'int{self.bits}'}"
+
+
 class Recipe(DataOptions):
     """What is None here is settled by the plan, from the model and the data."""
 
@@ -116,6 +148,7 @@ class Recipe(DataOptions):
     rotate: bool | None = None
     seed: int = Field(0, ge=0)
     rules: list[Rule] | None = None
+    embeddings: TableOptions | None = None
 
     @property
     def label(self) -> str:
@@ -138,6 +171,8 @@ def validate(kind: type[Options], settings: dict[str, Any]) -> Options:
     place, where, known = problem["loc"], "", list(kind.model_fields)
     if place[0] == "rules" and len(place) > 1:
         place, where, known = place[2:], f"Rule {int(place[1]) + 1}: ", list(Rule.model_fields)
+    if place[:1] == ("embeddings",) and len(place) > 1:
+        place, where, known = place[1:], "Embeddings: ", list(TableOptions.model_fields)
     name = str(place[0]) if place else "it"
     if problem["type"] == "extra_forbidden":
         near = difflib.get_close_matches(name.lower(), known, n=1)
@@ -153,12 +188,23 @@ def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
     saved, given = _expand_scheme(_read(source) if source else {}), _expand_scheme(given)
     if given.get("scheme", saved.get("scheme")) != saved.get("scheme"):
         saved = {key: value for key, value in saved.items() if key not in _OF_SCHEME}
-    settings = saved | given
+    settings = _with_embeddings(saved | given)
     usual = {"fp8": "fp8-block", "mxfp4": "mxfp4"}.get(_plain(settings.get("format")))
     usual = usual or ("fp8" if settings.get("method") == "fp8" else None)
     if usual and "scheme" not in settings and settings.get("bits") in (None, SCHEMES[usual][0].bits):
         settings = _expand_scheme(settings | {"scheme": usual})
     return validate(Recipe, settings)
+
+
+def _with_embeddings(settings: dict[str, Any]) -> dict[str, Any]:
+    """`embedding_bits` and the like are short for the keys of `embeddings`, and take precedence."""
+    short = {key: key.removeprefix("embedding_") for key in settings if key.startswith("embedding_")}
+    if not short or not isinstance(long := settings.get("embeddings") or {}, dict):
+        return settings
+    given = {name: settings[key] for key, name in short.items()}
+    stale = ("scheme", "bits", "group_size") if "scheme" in given else ("scheme",) if "bits" in given else ()
+    merged = {key: value for key, value in long.items() if key not in stale} | given
+    return {key: value for key, value in settings.items() if key not in short} | {"embeddings": merged}
 
 
 class _Loader(yaml.SafeLoader):

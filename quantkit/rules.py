@@ -86,7 +86,7 @@ def _settle_group_sizes(settings: dict[str, dict[str, Any]], widths: dict[str, i
     for key, width in widths.items():
         if chooses_group_size(settings[key]["scheme"]):
             pools[settings[key]["group_size"], settings[key]["option"]][key] = width
-    sizes = {pool: _group_size(pool[0], members, pool[1]) for pool, members in pools.items()}
+    sizes = {pool: group_size(pool[0], members, pool[1]) for pool, members in pools.items()}
     for pool, members in pools.items():
         for key in members:
             settings[key]["group_size"] = sizes[pool]
@@ -127,7 +127,7 @@ def _layers(span: str, count: int) -> range:
     return range(first, last + 1)
 
 
-def _group_size(asked: int | None, widths: dict[str, int], option: str) -> int:
+def group_size(asked: int | None, widths: dict[str, int], option: str) -> int:
     common = gcd(*widths.values())
     fitting = [size for size in ENGINE_GROUPS if common % size == 0]
     size = asked or (fitting or ENGINE_GROUPS[-1:])[0]

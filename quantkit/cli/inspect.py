@@ -4,6 +4,7 @@ from rich.tree import Tree
 
 import quantkit
 from quantkit.cli import display, options
+from quantkit.cli.requantize import table_facts
 
 
 def command(
@@ -22,6 +23,7 @@ def command(
     if quantized := result["quantization"]:
         real = f"{quantized['bits_per_weight']:.2f} bits for each quantized weight"
         facts += [("Quantized", f"{quantized['format']}, {display.grids(quantized['schemes'])}; {real}")]
+        facts += table_facts(quantized["tables"])
         facts += [("Cache", quantized["kv_cache"])] * bool(quantized["kv_cache"])
     elif result["engines"]:
         facts.append(("Engines", "for what `quantize` would write by default:"))

@@ -7,9 +7,10 @@ from typer import Option
 
 import quantkit
 from quantkit.cli import display, options
+from quantkit.cli.requantize import table_facts
 from quantkit.errors import some
 
-_RECIPE = "Recipe"
+_RECIPE, _TABLES = "Recipe", "Table of tokens and head (any of these quantizes them too)"
 _SCHEMES = (
     "w2a16 to w8a16, w8a8, w4a8, fp8, fp8-tensor, fp8-block, mxfp8, mxfp4 or nvfp4. "
     "A float scheme with a16 after it, as nvfp4a16, is weight-only. Default: w4a16."
@@ -59,6 +60,16 @@ def command(
     recipe: Annotated[
         str | None, Option(help="A YAML file or a recipe's name. Options take precedence.", rich_help_panel=_RECIPE)
     ] = None,
+    embedding_bits: Annotated[int | None, Option(help="2 to 8. Default: 8.", rich_help_panel=_TABLES)] = None,
+    embedding_scheme: Annotated[str | None, Option(help="fp8, in place of integers.", rich_help_panel=_TABLES)] = None,
+    embedding_group_size: Annotated[int | None, Option(help="As --group-size.", rich_help_panel=_TABLES)] = None,
+    embedding_method: Annotated[
+        str | None, Option(help="gptq or rtn. Default: gptq if the layers are calibrated.", rich_help_panel=_TABLES)
+    ] = None,
+    embedding_part: Annotated[
+        str | None,
+        Option("--embedding-part", "--part", help="input, output or both (default).", rich_help_panel=_TABLES),
+    ] = None,
     dataset: options.Dataset = None,
     dataset_config: options.DatasetConfig = None,
     split: options.Split = None,
@@ -99,6 +110,7 @@ class _Display(display.Bar):
         facts = [
             ("Model", f"{summary['model']}: {summary['layers']} layers, {summary['linears']} Linears to quantize"),
             ("Method", f"{method}, {display.grids(summary['schemes'])}" + ", FP8 cache" * ("kv_cache" in recipe)),
+            *table_facts(summary["tables"]),
             ("Data", display.data(summary["data"]) if summary["data"] else "none needed"),
             ("Device", f"{summary['device']} ({summary['kernels']} kernels)"),
             ("Size", _sizes(summary)),
@@ -130,6 +142,7 @@ def _summarize(report: dict[str, Any]) -> None:
         ("Wrote", f"{report['output']} in {display.duration(report['seconds'])}"),
         ("Size", _sizes(report)),
         ("Worst error", f"{worst['error']:.2%} in {worst['name']}"),
+        *table_facts(report["tables"]),
         ("Fallbacks", f"{len(fallbacks)} of {report['linears']}: {some(fallbacks)}" if fallbacks else "none"),
     ]
     if tokens := sorted(report["tokens_per_expert"].values()):

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from quantkit.engines import servers, transformers
+from quantkit.engines import servers, tables, transformers
 from quantkit.engines.verdict import Verdict
 from quantkit.errors import ENGINES, QuantkitError
+from quantkit.formats import own
 from quantkit.formats.declaration import Declaration
-from quantkit.formats.format import Format
+from quantkit.formats.format import KEY, Config, Format
 from quantkit.model.checkpoint import CONFIG, Checkpoint
 
 # Keys of the config that only one engine reads, with values on which it stops.
@@ -16,22 +17,47 @@ _STOPS = {
     "vllm": ("head_dtype", "vllm-would-load-this-model-wrongly"),
     "sglang": ("use_ngram_embedding", "sglang-would-load-this-model-wrongly"),
 }
+_TABLE = "-this-table-"  # in place of "-this-model-", where only a table or a head is at fault
 _UNKNOWN = "NotForEngines"  # checkpoints of 0.3.0 stop both servers with this ending on their architecture
 
 
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
-    return {"transformers": transformers.verdict(declaration, format)} | servers.verdicts(declaration, format)
+    if declaration.shapes:
+        found = {"transformers": transformers.verdict(declaration, format)} | servers.verdicts(declaration, format)
+    else:  # nothing is known of the layers
+        found = dict.fromkeys(ENGINES, Verdict(None))
+    return {name: tables.amended(name, verdict, declaration, format) for name, verdict in found.items()}
+
+
+def with_earlier_stops(found: dict[str, Verdict], config: Config) -> dict[str, Verdict]:
+    """For a result that has the layers of a checkpoint with this config, and so keeps its safeguards."""
+    stopped = [name for name, (key, value) in _STOPS.items() if config.get(key) == value]
+    stopped += ["vllm", "sglang"] * any(name.endswith(_UNKNOWN) for name in config.get("architectures") or ())
+    reason = "the source's config has a safeguard against it"
+    return found | {
+        name: Verdict(False, found[name].reason if found[name].loads is False else reason, silent=True)
+        for name in stopped
+    }
+
+
+def guarded(config: Config, found: dict[str, Verdict], engine: str | None) -> Config:
+    """The result's config, changed to turn silent failures into errors."""
+    if engine and found[engine].loads is False:
+        raise QuantkitError(f"{ENGINES[engine]} would not load the result: {found[engine].reason}.")
+    config = {key: value for key, value in config.items() if not (isinstance(value, str) and _TABLE in value)}
+    for name, (key, value) in _STOPS.items():
+        if found[name].silent or found[name].for_tables:
+            config[key] = value if found[name].silent else value.replace("-this-model-", _TABLE)
+    return config
 
 
 def guarded_configs(
     declaration: Declaration, format: Format, found: dict[str, Verdict], engine: str | None
 ) -> dict[str, Any]:
-    """The result's config files, changed to turn silent failures into errors."""
-    if engine and found[engine].loads is False:
-        raise QuantkitError(f"{ENGINES[engine]} would not load the result: {found[engine].reason}.")
-    config = declaration.model.checkpoint.config | dict(stop for name, stop in _STOPS.items() if found[name].silent)
-    declared = format.config(declaration)
-    return {CONFIG: config | {"quantization_config": declared}} | format.side_files(declared)
+    """The config files of a result that is declared afresh."""
+    config = guarded(declaration.model.checkpoint.config, found, engine)
+    declared = own.with_tables(format, format.config(declaration), declaration)
+    return {CONFIG: config | {KEY: declared}} | own.side_files(format, declared)
 
 
 def unguarded(checkpoint: Checkpoint) -> Checkpoint:
@@ -44,4 +70,5 @@ def unguarded(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def describe(found: dict[str, Verdict]) -> dict[str, dict[str, Any]]:
-    return {name: {key: value for key, value in vars(each).items() if key != "silent"} for name, each in found.items()}
+    keys = ("loads", "reason", "tensor_parallel")
+    return {name: {key: getattr(each, key) for key in keys} for name, each in found.items()}

@@ -10,7 +10,7 @@ from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Format
 from quantkit.formats.fp8 import Fp8
 from quantkit.model.exceptions import loader_results
-from quantkit.model.tree import with_seconds
+from quantkit.model.tree import InputGroup, with_seconds
 from quantkit.schemes import ENGINE_GROUPS
 
 SPLITS = (1, 2, 4, 8)
@@ -25,8 +25,14 @@ def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
             writes = len(each.linears) == 1 and each.rows == model.width and not (reads_norm or each.second)
             found[each.first, each.rows, each.columns, grid] = Matrix(each, grid, writes, model, format.name)
     matrices, kind = [*found.values()], model.module.config.model_type
+    heads = [
+        Matrix(InputGroup(table.shape[1], {table.key: table.shape[0]}), table.codec.grid, False, model, format.name)
+        for table in declaration.tables
+        if table.native and not table.serves("input")
+    ]
     return {
-        engine: _of_format(engine, format, matrices) or _verdict(engine, kind, format, matrices) for engine in _LIMITS
+        engine: _of_format(engine, format, matrices) or _verdict(engine, kind, format, matrices + heads)
+        for engine in _LIMITS
     }
 
 

@@ -9,3 +9,4 @@ class Verdict:
     reason: str | None = None  # why not, or why not on more GPUs
     tensor_parallel: list[int] = field(default_factory=list)
     silent: bool = False  # it would load the result wrongly, without an error
+    for_tables: bool = False  # it might do so because of a quantized table or head

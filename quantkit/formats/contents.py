@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, gist
-from quantkit.formats import every_format, modelopt
+from quantkit.formats import every_format, modelopt, own
 from quantkit.formats.codec import Codec, Linear, Shape
-from quantkit.formats.format import Config, Format, Unreadable
+from quantkit.formats.declaration import Declaration
+from quantkit.formats.format import KEY, Config, Format, Unreadable
 from quantkit.formats.gptq import CODES
+from quantkit.formats.table import is_transposed_table
 from quantkit.grids import Grid
 from quantkit.kernels.levels import FP8
-from quantkit.model.checkpoint import Checkpoint, read_json
+from quantkit.model.checkpoint import CONFIG, Checkpoint, read_json
 from quantkit.model.shards import Derived, Entry, require_finite
 
 # Files in which older tools keep the config, and the method that each implies.
 SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", modelopt.SIDE_FILE: "modelopt"}
-_KEYS = ("quantization_config", "compression_config")
+_KEYS = (KEY, "compression_config")
 _CACHE_SCALE = re.compile(r"(.*?)(?:\.\w+_proj)?\.([kv])_scale")
 _OF_CODES = re.compile(r"(.*)\.(weight_(packed|scale\w*|global_scale|shape)|qweight|qzeros)")
+_IN_LAYERS = re.compile(r"\.\d+(\.|$)")
 _ALIKE = ((torch.int8, torch.uint8), (torch.int32, torch.int64))  # as stored, and as we would store it
 _UNUSED = ("weight_zero_point", "input_zero_point", "input_scale", "input_global_scale")  # tools leave these behind
 
@@ -62,6 +65,9 @@ class Contents:
     linears: dict[str, Coded] = field(default_factory=dict)  # by name on disk
     cache: Grid | None = None
     cache_scales: dict[str, dict[str, Entry]] = field(default_factory=dict)  # each attention's "k" and "v"
+    declared: Config = field(default_factory=dict)  # the format's config
+    wrapped: frozenset[str] = frozenset()  # the tables that it does not declare
+    borrowers: frozenset[str] = frozenset()  # tied heads that have a copy of the table's scales, which is not in `rest`
 
     @property
     def grids(self) -> dict[str, Grid]:
@@ -71,8 +77,7 @@ class Contents:
         """GPTQ treats GPT-2's Conv1D weights, and embeddings, as the Linears that they are the transposes of."""
         coded, leaf = self.linears[module], module.rpartition(".")[2]
         conv = self.rest.config.get("model_type") == "gpt2" and leaf.startswith("c_")
-        table = re.search("embed|wte", leaf) and coded.shape[1] == self.rest.config.get("vocab_size")
-        return coded.codec.codes == CODES and bool(conv or table)
+        return coded.codec.codes == CODES and (conv or is_transposed_table(module, coded.shape[1], self.rest.config))
 
     def dense(self, dtype: torch.dtype | None = None) -> Checkpoint:
         """The checkpoint with each weight decoded as it is read, by default to the model's own type."""
@@ -90,12 +95,14 @@ def read_contents(checkpoint: Checkpoint) -> Contents:
     if not declared:
         return Contents(checkpoint)
     try:
+        declared, tables = own.unwrapped(declared)
         format = next((each for each in every_format().values() if each.reads(declared)), None)
         if format is None:
             raise Unreadable(f"the method {declared.get('quant_method')}")
         format = format.as_stored(checkpoint.tensors)
         tensors = dict(format.scattered(checkpoint.tensors))
-        codecs = dict(format.read(declared, tensors))
+        layers = {name: entry for name, entry in tensors.items() if name.rpartition(".")[0] not in tables}
+        codecs = dict(format.read(declared, layers)) | dict(own.read_tables(tables, tensors))
         found = list(filter(None, map(_CACHE_SCALE.fullmatch, tensors)))
         cache = format.cache(declared, any(tensors[match[0]].numel == 1 for match in found))
     except Unreadable as error:
@@ -108,6 +115,7 @@ def read_contents(checkpoint: Checkpoint) -> Contents:
     for match in found if cache else ():
         scales[match[1]][match[2]] = tensors.pop(match[0])
     linears = {module: _take(checkpoint.name, module, codec, tensors) for module, codec in codecs.items()}
+    borrowers = _take_lent_scales(linears, tensors)
     for name, entry in tensors.items():
         module, _, leaf = name.rpartition(".")
         if (module in linears and leaf != "bias") or entry.dtype == FP8:
@@ -120,7 +128,41 @@ def read_contents(checkpoint: Checkpoint) -> Contents:
         for kind in {"k", "v"} - pair.keys():
             raise QuantkitError(f"{checkpoint.name} lacks {attention}.{kind}_scale. Copy the whole model again.")
     rest = replace(checkpoint, config=config, tensors=tensors)
-    return Contents(rest, format, linears, cache, dict(scales))
+    return Contents(rest, format, linears, cache, dict(scales), declared, frozenset(tables), borrowers)
+
+
+def _take_lent_scales(linears: dict[str, Coded], tensors: dict[str, Entry]) -> frozenset[str]:
+    """Scales without a weight, outside the layers, in the shape of those of a matrix that is outside them too."""
+    outer = (coded for module, coded in linears.items() if not _IN_LAYERS.search(module))
+    shapes = {coded.entries[coded.codec.scale].shape for coded in outer if coded.codec.codes == "weight"}
+    found = (name.removesuffix(".weight_scale") for name, entry in tensors.items() if entry.shape in shapes)
+    borrowers = frozenset(
+        module
+        for module in found
+        if f"{module}.weight_scale" in tensors and f"{module}.weight" not in tensors and not _IN_LAYERS.search(module)
+    )
+    for module in borrowers:
+        del tensors[f"{module}.weight_scale"]
+    return borrowers
+
+
+def redeclared(checkpoint: Checkpoint, contents: Contents, declaration: Declaration) -> dict[str, Config]:
+    """The checkpoint's config files, with the tables declared wherever it has its quantization config."""
+    assert contents.format
+    declared = own.with_tables(contents.format, contents.declared, declaration)
+
+    def changed(config: Config) -> Config:
+        return config | {key: declared for key in _KEYS if config.get(key)}
+
+    config = changed(checkpoint.config)
+    if isinstance(inner := config.get("text_config"), dict):
+        config["text_config"] = changed(inner)
+    if config == checkpoint.config or declared.get("quant_method") == own.METHOD:
+        config[KEY] = declared
+    sides = (checkpoint.folder / name for name in own.side_files(contents.format, declared))
+    return {CONFIG: config} | {
+        path.name: contents.format.with_tables(read_json(path), declaration) for path in sides if path.is_file()
+    }
 
 
 def _declared(checkpoint: Checkpoint) -> tuple[Config, Config]:

@@ -13,6 +13,7 @@ from itertools import accumulate
 
 from torch import nn
 
+from quantkit.formats.table import Table
 from quantkit.grids import Grid
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import InputGroup, LayerTree
@@ -53,6 +54,12 @@ class Declaration:
     grids: dict[str, Grid]  # by name on disk. Another tool's may include Linears that the trees leave out
     shapes: dict[str, tuple[int, ...]]
     cache: bool
+    tables: tuple[Table, ...] = ()  # the table of tokens and the head, if quantized. Nothing below considers them
+
+    @property
+    def new_tables(self) -> list[Table]:
+        """Those that the format's config has yet to declare."""
+        return [table for table in self.tables if table.native and not table.kept]
 
     @property
     def groups(self) -> Iterator[tuple[int, InputGroup]]:

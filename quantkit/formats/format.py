@@ -11,10 +11,12 @@ from quantkit.errors import grid_in_words
 from quantkit.formats.codec import Codec
 from quantkit.formats.declaration import Declaration
 from quantkit.grids import Grid
+from quantkit.model.ends import End
 from quantkit.model.shards import Entry
 from quantkit.schemes import settings
 
 Config = dict[str, Any]
+KEY = "quantization_config"
 
 
 class Unreadable(Exception):
@@ -44,6 +46,14 @@ class Format(ABC):
     @abstractmethod
     def read(self, declared: Config, tensors: Mapping[str, Entry]) -> Iterator[tuple[str, Codec]]:
         """Each module that has codes."""
+
+    def table_codec(self, ends: tuple[End, ...], grid: Grid, bytewise: bool, config: Config) -> Codec | None:
+        """For a table of tokens or a head, in a model with this config. None if the format has no form for it."""
+        return None
+
+    def with_tables(self, declared: Config, declaration: Declaration) -> Config:
+        """Any tool's `quantization_config`, changed only to declare the new tables that the format has a form for."""
+        return declared
 
     def reads(self, declared: Config) -> bool:
         return declared.get("quant_method") in self.methods

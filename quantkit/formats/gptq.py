@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from quantkit.formats.codec import Codec, Linear, Shape, pack
 from quantkit.formats.declaration import Declaration
-from quantkit.formats.format import Config, Format, Unreadable, modules_with
+from quantkit.formats.format import KEY, Config, Format, Unreadable, modules_with
+from quantkit.formats.table import excepting, is_transposed_table
 from quantkit.grids import Grid
 from quantkit.kernels.twins import unpack
+from quantkit.model.ends import End, module_names
 from quantkit.model.shards import Entry
 from quantkit.schemes import PER_CHANNEL
 
@@ -108,6 +110,11 @@ def _grid(bits: int, group_size: int, symmetric: bool, shuffled: bool = False) -
     return Grid(bits, size, symmetric, dtype=torch.float16, shuffled=shuffled and size is not None)
 
 
+def _words(grid: Grid) -> Config:
+    size = grid.group_size or PER_CHANNEL
+    return {"bits": grid.bits, "group_size": size, "sym": grid.symmetric, "desc_act": grid.shuffled}
+
+
 class Gptq(Format):
     methods, mixes, half_scales = ("gptq", "auto-round"), True, True
 
@@ -126,24 +133,46 @@ class Gptq(Format):
         return GptqCodec(grid, less_one=self._first)
 
     def config(self, declaration: Declaration) -> Config:
-        def words(grid: Grid) -> Config:
-            size = grid.group_size or PER_CHANNEL
-            return {"bits": grid.bits, "group_size": size, "sym": grid.symmetric, "desc_act": grid.shuffled}
-
         ((usual, _),) = Counter(declaration.grids.values()).most_common(1)
         # vLLM takes a name in the list of modules to stand for every module that has it in its own, in any tower.
         dynamic: Config = {f"-:{pattern}": {} for pattern in declaration.lookalikes}
         for grid in (grid for grid in declaration.targets if grid != usual):
-            dynamic |= {f"+:{pattern}": words(grid) for pattern in declaration.patterns(grid)}
+            dynamic |= {f"+:{pattern}": _words(grid) for pattern in declaration.patterns(grid)}
         return {
             "quant_method": "gptq",
-            **words(usual),
+            **_words(usual),
             "checkpoint_format": "gptq" if self._first else "gptq_v2",
             "lm_head": False,
             # A model with towers may be opened without them, under another prefix. There the reader must guess.
             **({} if declaration.has_towers else {"block_name_to_quantize": declaration.model.prefix}),
             "modules_in_block_to_quantize": [[name] for name in declaration.in_layers],
         } | ({"dynamic": dynamic} if dynamic else {})
+
+    def table_codec(self, ends: tuple[End, ...], grid: Grid, bytewise: bool, config: Config) -> Codec | None:
+        """Only untied. The groups of a table run across its tokens."""
+        (end, *tied), (tokens, width) = ends, ends[0].weight.shape
+        method = config.get(KEY, {}).get("quant_method")
+        if tied or not self.takes(grid) or tokens % 32 or width % 32 or method == "auto-round":
+            return None
+        if end.part == "input":
+            if not is_transposed_table(end.key, tokens, config):
+                return None
+            grid = replace(grid, group_size=gcd(tokens, grid.group_size or width))
+        return self.codec(grid if grid.dtype == torch.float16 else replace(grid, scale_format="half"))
+
+    def with_tables(self, declared: Config, declaration: Declaration) -> Config:
+        modules = module_names(declaration.model)
+        for table in declaration.new_tables:
+            end, dynamic = table.ends[0], {}
+            for key, rule in (declared.get("dynamic") or {}).items():
+                dynamic[excepting(key, end, modules, key[:2] if key[:2] in ("+:", "-:") else "")] = rule
+            dynamic.pop(None, None)
+            declared = declared | {"dynamic": {f"+:{end.pattern}": _words(table.codec.grid)} | dynamic}
+            if end.part == "output":
+                declared["lm_head"], name = True, [end.key.rpartition(".")[2]]
+                if (listed := declared.get("modules_in_block_to_quantize")) and name not in listed:
+                    declared["modules_in_block_to_quantize"] = [*listed, name]  # vLLM looks for it there too
+        return declared
 
     def side_files(self, config: Config) -> dict[str, Config]:
         return {"quantize_config.json": config}

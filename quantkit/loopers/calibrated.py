@@ -1,6 +1,7 @@
 """The layer-by-layer loop: split the calibration rows to fit in memory, then solve and commit each layer."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from quantkit.loopers.layer import Layer
 from quantkit.loopers.packing import packed, restore, unfolded
 from quantkit.loopers.work import Split, Work
 from quantkit.model.activations import Activations, Batch, advance, bytes_per_token, make_batches, state_width
+from quantkit.model.stream import StreamedModel
 from quantkit.plan import Plan
 from quantkit.progress import Progress
 
@@ -23,8 +25,30 @@ ONE_PASS_PADDING = 2.5  # several batches take this many times the work of one, 
 SMALL_BATCH = 16384  # tokens; beyond a few batches, larger ones save no passes
 MOST_SOLVER_NUMBERS = {"cpu": 1 << 24, "cuda": 1 << 29}  # larger chunks of experts are no faster
 
+Final = Callable[[list[Batch], Activations], Tensor]
 
-def run(plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, progress: Progress) -> None:
+
+class Snapshots:
+    def __init__(self, work: Work, model: StreamedModel, streams: list[Activations], batches: list[Batch]) -> None:
+        self._work, self._streams, self._batches = work, streams, len(batches)
+        numbers = len(streams) * sum(batch.ids.numel() for batch in batches) * state_width(model)
+        self._interval, self._saved = numbers * model.dtype.itemsize / SNAPSHOT_BYTES_PER_SECOND, time.monotonic()
+
+    def load(self, finished: int) -> int:
+        """Gives the layer to go on from."""
+        start, self._saved = self._work.load_snapshot(self._streams, self._batches, finished), time.monotonic()
+        return start
+
+    def save_if_due(self, layer: int) -> None:
+        if time.monotonic() - self._saved > self._interval:
+            self._work.save_snapshot(self._streams, self._batches, layer)
+            self._saved = time.monotonic()
+
+
+def run(
+    plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, progress: Progress, final: Final | None = None
+) -> Tensor | None:
+    """Gives what `final` makes of the last layer's outputs."""
     model, length, tokens = plan.model, max(map(len, rows)), sum(map(len, rows))
     room = device_memory(model.device, max_memory) - _solver_bytes(plan)
     numbers = work.split.solver_numbers or _solver_numbers(plan, room)
@@ -44,7 +68,8 @@ def run(plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, pr
         try:
             if plan.measures_sensitivity:
                 sensitivity.measure(plan, work, rows, room, progress)
-            return _loop(plan, work, batches, Activations(model, room - largest * per_token, work.scratch), progress)
+            spare = room - largest * per_token
+            return _loop(plan, work, batches, Activations(model, spare, work.scratch), progress, final)
         except torch.OutOfMemoryError:
             if largest <= length and room <= 0 and work.split.solver_numbers <= 1:
                 raise
@@ -94,15 +119,15 @@ def _solver_numbers(plan: Plan, room: int) -> int:
     return min(_power_of_two(room // (3 * 4 * _copies(plan))), MOST_SOLVER_NUMBERS[plan.model.device.type])
 
 
-def _loop(plan: Plan, work: Work, batches: list[Batch], hidden: Activations, progress: Progress) -> None:
+def _loop(
+    plan: Plan, work: Work, batches: list[Batch], hidden: Activations, progress: Progress, final: Final | None
+) -> Tensor | None:
     model, total, finished = plan.model, len(plan.trees), work.finished_layers()
-    if finished == total:
-        return
+    if finished == total and not final:
+        return None
     original = hidden.sibling() if plan.corrects_drift else None
-    streams = [hidden, original] if original else [hidden]
-    start = work.load_snapshot(streams, len(batches), finished)
-    numbers = len(streams) * sum(batch.ids.numel() for batch in batches) * state_width(model)
-    interval, saved = numbers * model.dtype.itemsize / SNAPSHOT_BYTES_PER_SECOND, time.monotonic()
+    snapshots = Snapshots(work, model, [hidden, original] if original else [hidden], batches)
+    start = snapshots.load(finished)
     for index, tensors in model.read_layers(range(start, total)):
         layer = Layer(plan, index, tensors)
         if index < finished:
@@ -119,6 +144,6 @@ def _loop(plan: Plan, work: Work, batches: list[Batch], hidden: Activations, pro
         modules = layer.report()
         work.commit_layer(index, packed(layer), unfolded(layer), partial(progress.layer_finished, index), modules)
         del layer
-        if index + 1 < total and time.monotonic() - saved > interval:
-            work.save_snapshot(streams, len(batches), index + 1)
-            saved = time.monotonic()
+        if index + 1 < total:
+            snapshots.save_if_due(index + 1)
+    return final(batches, hidden) if final else None

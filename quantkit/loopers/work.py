@@ -67,7 +67,7 @@ class Work:
         self, folder: Path, layers: int, shards: int, device: torch.device, job: dict[str, Any], restart: bool
     ) -> None:
         self.folder, self.result, self.scratch = folder, folder / "model", folder / "scratch"
-        self.layers, self._steps, self.device = layers, shards, device
+        self.layers, self.steps, self.device = layers, shards, device
         self._state = _read(folder / "job.json")
         if self._state and (changes := _differences(self._state["job"], job)):
             if not restart:
@@ -82,7 +82,7 @@ class Work:
             self.result.mkdir()
             self._state = {"job": job, "split": Split()}
             write_json(folder / "job.json", self._state)
-        records = {step: _read(folder / f"step-{step}.json") for step in range(self._steps)}
+        records = {step: _read(folder / f"step-{step}.json") for step in range(self.steps)}
         self.records = {step: record for step, record in records.items() if _intact(folder, record)}
         self.durable = True  # whether to wait until the disk has each shard
         self.behind = 1  # how many layers may wait in memory to be written
@@ -100,10 +100,14 @@ class Work:
         write_json(self.folder / "job.json", self._state)
 
     def shard(self, step: int) -> Path:
-        return self.result / f"model-{step + 1:05d}-of-{self._steps:05d}.safetensors"
+        return self.result / f"model-{step + 1:05d}-of-{self.steps:05d}.safetensors"
 
     def finished_layers(self) -> int:
         return next((step for step in range(self.layers) if step not in self.records), self.layers)
+
+    def modules(self) -> list[dict[str, Any]]:
+        """The rows of the report."""
+        return [module for step in sorted(self.records) for module in self.records[step]["modules"]]
 
     def layer_tensors(self, index: int) -> dict[str, Entry]:
         files = self.records[index]["files"]
@@ -136,7 +140,7 @@ class Work:
         def carry(step: int) -> None:
             self._commit(step, shards[step - self.layers](), {}, [])
 
-        steps = (step for step in range(self.layers, self._steps) if step not in self.records)
+        steps = (step for step in range(self.layers, self.layers + len(shards)) if step not in self.records)
         self._carrying = [self.carriers.submit(carry, step) for step in steps]
 
     def _commit(self, step: int, shard: dict[str, Tensor], state: dict[str, Tensor], modules: Any) -> None:

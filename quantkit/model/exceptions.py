@@ -24,3 +24,7 @@ def known_exceptions(model: StreamedModel) -> dict[str, Any]:
 
 def loader_results() -> dict[str, Any]:
     return _read("loaders.yaml")
+
+
+def table_results() -> dict[str, Any]:
+    return _read("tables.yaml")

@@ -1,0 +1,166 @@
+"""What becomes of the table of tokens and of the head: their grids, their layout, and whether they stay tied."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from quantkit import rules
+from quantkit.formats.compressed_tensors import CompressedTensors
+from quantkit.formats.contents import Coded, Contents
+from quantkit.formats.format import KEY, Config, Format
+from quantkit.formats.moves import narrowest_grids
+from quantkit.formats.table import Table
+from quantkit.grids import Grid
+from quantkit.model.ends import End, ends_of, share_weight, untied, untied_copies
+from quantkit.model.shards import Entry, in_shards
+from quantkit.model.stream import StreamedModel
+from quantkit.recipe import TableOptions
+from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, named, settings
+
+
+@dataclass(frozen=True)
+class Task:
+    """A table to write."""
+
+    table: Table
+    method: str  # gptq or rtn, or "copy" for one that has its codes already
+    coded: Coded | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return describe(self.table) | {"method": self.method}
+
+
+@dataclass(frozen=True)
+class Tables:
+    """How the result differs from the source. By default, in nothing."""
+
+    tasks: list[Task] = field(default_factory=list)
+    kept: list[Table] = field(default_factory=list)
+    dropped: set[str] = field(default_factory=set)  # modules on disk that lose all but their bias
+    added: dict[str, Entry] = field(default_factory=dict)
+    unties: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def every(self) -> tuple[Table, ...]:
+        return *self.kept, *(task.table for task in self.tasks)
+
+    @property
+    def calibrated(self) -> bool:
+        return any(task.method == "gptq" for task in self.tasks)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(task.table.nbytes for task in self.tasks)
+
+    def others(self, tensors: dict[str, Entry]) -> dict[str, Entry]:
+        """The result's tensors, but for those of the tasks."""
+        stays = (name for name in tensors if name.endswith(".bias") or name.rpartition(".")[0] not in self.dropped)
+        return {name: tensors[name] for name in stays} | self.added
+
+    def other_shards(self, tensors: dict[str, Entry]) -> list[dict[str, Entry]]:
+        others = self.others(tensors)
+        shards = in_shards({name: others[name].nbytes for name in sorted(others)})
+        return [{name: others[name] for name in names} for names in shards]
+
+    def config(self, config: Config) -> Config:
+        return untied(config) if self.unties else config
+
+
+def describe(table: Table) -> dict[str, Any]:
+    part = "both" if table.tied else table.ends[0].part
+    return {"name": table.key, "part": part, **settings(table.codec.grid), "bytes": table.nbytes}
+
+
+def stored_tables(model: StreamedModel, contents: Contents) -> list[Table]:
+    """Those that a checkpoint holds quantized."""
+    ends, found = sorted(ends_of(model), key=lambda end: end.key != end.source), []
+    for end in (end for end in ends if end.key in contents.linears):
+        coded, served = contents.linears[end.key], tuple(each for each in ends if each.source == end.key)
+        lends = any(each.key in contents.borrowers for each in served)
+        found.append(Table(served, coded.codec, coded.shape, end.key not in contents.wrapped, lends, kept=True))
+    return found
+
+
+def laid_out(ends: tuple[End, ...], grid: Grid, format: Format, config: Config, engine: str | None) -> Table:
+    """In the format's own terms where it has any.
+
+    vLLM reads only a packed table, and only untied. transformers reads only one with a byte for each code.
+    """
+    bytewise = ends[0].part == "input" and (engine == "transformers" or len(ends) > 1)
+    shape, codec = ends[0].weight.shape, format.table_codec(ends, grid, bytewise, config)
+    if codec is None:
+        return Table(ends, CompressedTensors().codec(grid), shape, native=False)
+    table = Table(ends, codec, shape, lends=len(ends) > 1 and codec.codes == "weight")
+    return replace(table, shape=shape[::-1]) if table.transposed else table
+
+
+def plan_tables(
+    model: StreamedModel, contents: Contents, format: Format, options: TableOptions, engine: str | None,
+    trust_remote_code: bool, signed_scales: bool = True,
+) -> Tables:  # fmt: skip
+    """`options` has its method settled."""
+    ends, notes = ends_of(model), []
+    if len(ends) < 2 or not (isinstance(model.embedding, nn.Embedding) and isinstance(model.head, nn.Linear)):
+        raise model.unsupported("its table and its head are not an Embedding and a Linear that are stored as such")
+    shared = share_weight(model, *ends)
+    stays_tied = shared and options.part == "both" and engine != "vllm"
+    unties = model.tied and not stays_tied
+    added = untied_copies(model, trust_remote_code) if unties else {}
+    stored = {table.key: table for table in stored_tables(model, contents)}
+    lay_out = partial(laid_out, format=format, config=model.checkpoint.config | {KEY: contents.declared}, engine=engine)
+
+    tasks, kept = [], []
+    for served in [tuple(ends)] if stays_tied else [(end,) for end in ends]:
+        end, asked = served[0], options.part in (served[0].part, "both")
+        coded = contents.linears.get(end.source)
+        codes = narrowest_grids({"": coded})[""] if coded and not contents.transposed(end.source) else None
+        if not asked and end.key in stored:
+            kept.append(replace(stored[end.key], ends=served, lends=False))
+            continue
+        grid = _grid(options, end, model, signed_scales) if asked else None
+        method = str(options.method) if served[-1].part == "output" else "rtn"
+        if codes and not codes.shuffled and (grid is None or settings(grid) == settings(codes)):
+            table = lay_out(served, codes)
+            if not table.transposed and table.codec.grid.dtype == codes.dtype:
+                tasks.append(Task(table, "copy", coded))
+                notes += [f"The {end.words} has this grid already, so it keeps its codes."] * asked
+                continue
+        if grid:
+            tasks.append(Task(lay_out(served, grid), method))
+            notes += [f"The {end.words} is quantized already, so its errors add to the new ones."] * bool(coded)
+
+    written = {end.key for task in tasks for end in task.table.ends}
+    added = {name: entry for name, entry in added.items() if name.removesuffix(".weight") not in written}
+    tables = Tables(tasks, kept, written | contents.borrowers, added, unties, notes)
+    notes += _notes(tables, shared, options, format)
+    return tables
+
+
+def _grid(options: TableOptions, end: End, model: StreamedModel, signed_scales: bool) -> Grid:
+    """Its scales are of the model's type, to which loaders round them."""
+    dtype, width = model.checkpoint.dtype or end.weight.dtype, end.weight.shape[1]
+    if options.scheme:
+        return replace(named("fp8", "none"), dtype=dtype)
+    size = options.group_size or next((size for size in ENGINE_GROUPS if width % size == 0), PER_CHANNEL)
+    rules.group_size(size, {end.key: width}, "a group size of")
+    return Grid(options.bits, None if size == PER_CHANNEL else size, signed_scales=signed_scales, dtype=dtype)
+
+
+def _notes(tables: Tables, shared: bool, options: TableOptions, format: Format) -> list[str]:
+    notes = []
+    if shared and tables.unties:
+        head = sum(table.nbytes for table in tables.every if table.serves("output"))
+        size = (head + sum(entry.nbytes for entry in tables.added.values())) / 1e6
+        why = "vLLM needs a quantized table untied" if options.part == "both" else "Quantizing one part unties the two"
+        notes.append(f"{why}, so the head is stored apart from the table, in {size:,.1f} MB.")
+    elif tables.unties:
+        notes.append("The config ties the head to the table, but the two differ, so the result's config does not.")
+    if not all(table.native for table in tables.every):
+        notes.append(
+            f"The format {format.name} has no form for this, so only quantkit reads the result. "
+            "`quantkit convert --format compressed-tensors` moves it to one that has."
+        )
+    return notes
