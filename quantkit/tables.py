@@ -10,7 +10,7 @@ from quantkit import rules
 from quantkit.formats.compressed_tensors import CompressedTensors
 from quantkit.formats.contents import Coded, Contents
 from quantkit.formats.format import KEY, Config, Format
-from quantkit.formats.moves import narrowest_grids
+from quantkit.formats.moves import holds_scales, narrowest_grids
 from quantkit.formats.table import Table
 from quantkit.grids import Grid
 from quantkit.model.ends import End, ends_of, share_weight, untied, untied_copies
@@ -92,9 +92,21 @@ def laid_out(ends: tuple[End, ...], grid: Grid, format: Format, config: Config, 
     bytewise = ends[0].part == "input" and (engine == "transformers" or len(ends) > 1)
     shape, codec = ends[0].weight.shape, format.table_codec(ends, grid, bytewise, config)
     if codec is None:
-        return Table(ends, CompressedTensors().codec(grid), shape, native=False)
+        return _wrapped(ends, grid)
     table = Table(ends, codec, shape, lends=len(ends) > 1 and codec.codes == "weight")
     return replace(table, shape=shape[::-1]) if table.transposed else table
+
+
+def _wrapped(ends: tuple[End, ...], grid: Grid) -> Table:
+    return Table(ends, CompressedTensors().codec(grid), ends[0].weight.shape, native=False)
+
+
+def _movable_grid(contents: Contents, key: str) -> Grid | None:
+    """That of codes which other layouts hold too."""
+    if key not in contents.linears or contents.transposed(key):
+        return None
+    grid = narrowest_grids({key: contents.linears[key]})[key]
+    return None if grid.shuffled else grid
 
 
 def plan_tables(
@@ -115,21 +127,17 @@ def plan_tables(
     tasks, kept = [], []
     for served in [tuple(ends)] if stays_tied else [(end,) for end in ends]:
         end, asked = served[0], options.part in (served[0].part, "both")
-        coded = contents.linears.get(end.source)
-        codes = narrowest_grids({"": coded})[""] if coded and not contents.transposed(end.source) else None
+        coded, codes = contents.linears.get(end.source), _movable_grid(contents, end.source)
+        grid = _grid(options, end, model, signed_scales) if asked else None
         if not asked and end.key in stored:
             kept.append(replace(stored[end.key], ends=served, lends=False))
-            continue
-        grid = _grid(options, end, model, signed_scales) if asked else None
-        method = str(options.method) if served[-1].part == "output" else "rtn"
-        if codes and not codes.shuffled and (grid is None or settings(grid) == settings(codes)):
+        elif coded and codes and (grid is None or settings(grid) == settings(codes)):
             table = lay_out(served, codes)
-            if not table.transposed and table.codec.grid.dtype == codes.dtype:
-                tasks.append(Task(table, "copy", coded))
-                notes += [f"The {end.words} has this grid already, so it keeps its codes."] * asked
-                continue
-        if grid:
-            tasks.append(Task(lay_out(served, grid), method))
+            exact = not table.transposed and holds_scales(format, coded)
+            tasks.append(Task(table if exact else _wrapped(served, codes), "copy", coded))
+            notes += [f"The {end.words} has this grid already, so it keeps its codes."] * asked
+        elif grid:
+            tasks.append(Task(lay_out(served, grid), str(options.method) if served[-1].part == "output" else "rtn"))
             notes += [f"The {end.words} is quantized already, so its errors add to the new ones."] * bool(coded)
 
     written = {end.key for task in tasks for end in task.table.ends}
@@ -161,6 +169,6 @@ def _notes(tables: Tables, shared: bool, options: TableOptions, format: Format) 
     if not all(table.native for table in tables.every):
         notes.append(
             f"The format {format.name} has no form for this, so only quantkit reads the result. "
-            "`quantkit convert --format compressed-tensors` moves it to one that has."
+            "The format compressed-tensors has, and `quantkit convert` moves the source or the result there."
         )
     return notes

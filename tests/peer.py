@@ -1,6 +1,7 @@
 """Other tools as writers and readers. Run it with a Python that has them (docs/formats.md), on a CPU.
 
 peer.py read IDS FOLDER...   saves each folder's logits for the token ids in the file IDS, as FOLDER.logits
+peer.py open FOLDER          gives the folder to GPTQModel's own loader
 peer.py write SOURCE WORK    quantizes SOURCE with each tool, into WORK/NAME, and saves the weights that the tool's own
                              loader gives, as WORK/NAME.weights
 """
@@ -146,6 +147,11 @@ def main(command, first, *rest):
     if command == "read":
         for folder in map(Path, rest):
             torch.save(load(folder)(torch.load(first), use_cache=False).logits.float(), f"{folder}.logits")
+        return
+    if command == "open":
+        from gptqmodel import GPTQModel
+
+        GPTQModel.load(first, device="cpu", backend="torch")
         return
     for name in WRITERS:
         WRITERS[name](Path(first), folder := Path(rest[0], name))

@@ -36,13 +36,12 @@ def load_decoded(folder):
     """compressed-tensors decodes each Linear, and the experts are put into the fused form that the class declares."""
     config, weights = json.loads((folder / "config.json").read_text()), tensors(folder)
     config.pop("transformers_weights", None)
-    (group,) = config.pop("quantization_config")["config_groups"].values()
+    groups = config.pop("quantization_config")["config_groups"]
+    (usual,) = (group for name, group in groups.items() if name not in ("group_table", "group_head"))
     weights = {name: tensor for name, tensor in weights.items() if not re.search(r"\.input_(global_)?scale$", name)}
-    scheme, library = QuantizationScheme(**group), BaseCompressor.get_value_from_registry(group["format"])
     for module in [name.removesuffix(".weight_scale") for name in weights if name.endswith(".weight_scale")]:
-        names = [name for name in weights if name.startswith(f"{module}.weight")]
-        parts = {name.removeprefix(f"{module}."): weights.pop(name) for name in names}
-        weights[f"{module}.weight"] = library.decompress(parts, scheme)["weight"].contiguous()
+        group = next((group for group in groups.values() if module in group["targets"]), usual)
+        weights[f"{module}.weight"] = take_decoded(weights, module, group)
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(folder, scratch, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*.safetensors*"))
         Path(scratch, "config.json").write_text(json.dumps(config))
@@ -51,6 +50,13 @@ def load_decoded(folder):
     for name in info["missing_keys"]:
         _fuse(model, name, weights)
     return model
+
+
+def take_decoded(weights, module, group):
+    names = [name for name in weights if name.startswith(f"{module}.weight")]
+    parts = {name.removeprefix(f"{module}."): weights.pop(name) for name in names}
+    library = BaseCompressor.get_value_from_registry(group["format"])
+    return library.decompress(parts, QuantizationScheme(**group))["weight"].contiguous()
 
 
 def load_with_converters(folder):

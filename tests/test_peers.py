@@ -21,6 +21,9 @@ OURS = [
     {"format": "gptq", "group_size": -1},
     {"format": "gptq", "rules": MIXED},
     {"format": "gptq", "rules": [{"match": "down_proj", "skip": True}]},
+    {"format": "gptq", "embedding_bits": 8},
+    {"format": "gptq-v2", "embedding_bits": 4, "embedding_part": "output", "rules": MIXED},
+    {"format": "gptq", "embedding_bits": 3, "embedding_part": "input", "embedding_group_size": 32},
     {"format": "awq"},
     {"format": "awq", "symmetric": False, "method": "awq", "rules": [{"match": "down_proj", "skip": True}]},
     *(
@@ -81,8 +84,24 @@ def test_we_read_theirs(peer, source, rows, tmp_path):
                     assert distance(weight.float(), ours[name].float()) < (2**-8 if format == "dense" else 1e-7)
                 moves += 1
         assert quantkit.inspect(folder)["quantization"]
+        quantkit.requantize_embeddings(folder, again := tmp_path / f"{folder.name}-tables", dataset=rows, part="output")
+        for name, weight in tiny.decoded(again).items():
+            assert distance(weight.float(), ours[name].float()) <= 0.02 * name.startswith("lm_head"), (again, name)
         if folder.name.startswith("llmcompressor"):  # transformers rounds their activations too
             tiny.agree(folder, source, rows)
+            tiny.agree(again, source, rows)
         else:
             assert quantkit.evaluate(folder, source, dataset=rows)["kl"] < 1
     assert moves > 2 * len(paths)
+    torch.save(ids := tiny.read_rows(rows), tmp_path / "ids")
+    peer("read", tmp_path / "ids", *(folders := [tmp_path / f"gptqmodel-{name}-tables" for name in ("4", "mixed")]))
+    for folder in folders:
+        quantkit.convert(folder, dense := tmp_path / "dense", format="dense", force=True)
+        assert reader.divergence(torch.load(f"{folder}.logits"), tiny.their_logits(dense, ids)).median() < 2e-4
+
+
+def test_gptqmodel_refuses_a_table_that_only_quantkit_reads(peer, tmp_path, out):
+    source = tiny.save(tmp_path / "source", "llama", tokenizer=True, tie_word_embeddings=True)
+    quantkit.quantize(source, out, method="rtn", format="gptq", embedding_bits=8)
+    with pytest.raises(AssertionError, match="would-load-this-table-wrongly"):
+        peer("open", out)

@@ -11,7 +11,8 @@ from quantkit.model import compat
 from quantkit.model.exceptions import table_results
 
 _USUAL = "compressed-tensors"
-_MOVE = "; use --format compressed-tensors, to which `quantkit convert` moves a quantized model"
+_MOVE = "; `convert` or `quantize` with --format compressed-tensors first"
+_ONLY_HEADS = "it reads no quantized table, only a head; use --part output"
 
 
 def amended(engine: str, verdict: Verdict, declaration: Declaration, format: Format) -> Verdict:
@@ -22,7 +23,7 @@ def amended(engine: str, verdict: Verdict, declaration: Declaration, format: For
     for table in declaration.tables:
         reasons = _CHECKS[engine](table, declaration, format) if table.native else [_foreign(engine, table)]
         if reason := next(iter(reasons), None):
-            reason = verdict.reason if verdict.loads is False else reason
+            reason = verdict.reason if verdict.loads is False else reason  # no other table would help
             return replace(verdict, loads=False, reason=reason, tensor_parallel=[], for_tables=True)
     kind, loads = declaration.model.module.config.model_type, verdict.loads
     for table in declaration.tables if loads else ():
@@ -41,14 +42,11 @@ def _foreign(engine: str, table: Table) -> str:
     return f"this format has no form for such a {table.ends[0].words}{_MOVE}"
 
 
-_ONLY_HEADS = "it reads no quantized table, only a head; use --part output"
-
-
 def _transformers(table: Table, declaration: Declaration, format: Format) -> Iterator[str]:
     if format.name != _USUAL and (format.name, table.serves("input"), table.tied) != ("fp8", True, False):
         yield f"it reads no quantized {table.ends[0].words} in this format{_MOVE}"
     if (table.serves("input") and table.codec.codes != "weight") or table.tied != table.lends:
-        yield "it reads a quantized table only in 8 bits or FP8, as --engine transformers stores it"
+        yield "it reads a table only in 8 bits or FP8, a byte for each code; requantize so, with --engine transformers"
     if table.codec.codes != "weight" and not compat.loads_packed(declaration.model.build()[0], [table.ends[0].path]):
         yield "this architecture's code reaches for a weight that a packed head does not have"
 
@@ -63,15 +61,15 @@ def _vllm(table: Table, declaration: Declaration, format: Format) -> Iterator[st
     if not table.serves("input"):
         yield from _head(table, format)
     elif format.name != _USUAL:
-        yield f"it reads no quantized table in this format{_MOVE}, or --part output"
+        yield f"it reads no quantized table in this format{_MOVE}, or use --part output"
     elif not (grid.is_weight_only_int and grid.symmetric and grid.block_rows == 1) or 32 % grid.bits:
         yield "it takes a table only in 2, 4 or 8 bits"
     elif table.shape[1] * grid.bits % 32:
         yield "the rows of the table do not fill whole words"
     elif table.tied:
-        yield "it needs a quantized table untied, as --engine vllm stores it"
+        yield "it needs a quantized table untied; requantize with --engine vllm"
     elif table.codec.codes == "weight":
-        yield "it needs a quantized table packed, as --engine vllm stores it"
+        yield "it needs a quantized table packed; requantize with --engine vllm"
 
 
 def _sglang(table: Table, declaration: Declaration, format: Format) -> Iterator[str]:

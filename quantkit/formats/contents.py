@@ -50,6 +50,9 @@ class Coded:
         require_finite({f"{self.module}.{leaf}": tensor for leaf, tensor in numbers.items() if tensor is not None})
         return linear
 
+    def read(self) -> Linear:
+        return self.decode(*(entry.read() for entry in self.entries.values()))
+
     def dense(self, dtype: torch.dtype, transposed: bool) -> Entry:
         def compute(*stored: Tensor) -> Tensor:
             weight = self.decode(*stored).dequantize().to(dtype)
@@ -135,12 +138,9 @@ def _take_lent_scales(linears: dict[str, Coded], tensors: dict[str, Entry]) -> f
     """Scales without a weight, outside the layers, in the shape of those of a matrix that is outside them too."""
     outer = (coded for module, coded in linears.items() if not _IN_LAYERS.search(module))
     shapes = {coded.entries[coded.codec.scale].shape for coded in outer if coded.codec.codes == "weight"}
-    found = (name.removesuffix(".weight_scale") for name, entry in tensors.items() if entry.shape in shapes)
-    borrowers = frozenset(
-        module
-        for module in found
-        if f"{module}.weight_scale" in tensors and f"{module}.weight" not in tensors and not _IN_LAYERS.search(module)
-    )
+    scaled = (name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale"))
+    bare = (module for module in scaled if f"{module}.weight" not in tensors and not _IN_LAYERS.search(module))
+    borrowers = frozenset(module for module in bare if tensors[f"{module}.weight_scale"].shape in shapes)
     for module in borrowers:
         del tensors[f"{module}.weight_scale"]
     return borrowers

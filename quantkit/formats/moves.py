@@ -25,15 +25,21 @@ def narrowest_grids(linears: dict[str, Coded]) -> dict[str, Grid]:
     }
 
 
-def require_exact_scales(linears: dict[str, Coded], format: Format) -> None:
+def holds_scales(format: Format, coded: Coded) -> bool:
     """Every format but those with float16 scales holds any that it takes. The scale of a group of zeros may change."""
-    for module, coded in linears.items() if format.half_scales else ():
-        scales = coded.entries[coded.codec.scale].read()
-        if torch.equal(scales.half().to(scales.dtype), scales):
-            continue
-        linear = coded.decode(*(entry.read() for entry in coded.entries.values()))
-        halved = replace(linear, weight=replace(linear.weight, scales=linear.weight.scales.half()))
-        if not torch.equal(halved.dequantize(), linear.dequantize()):
+    if not format.half_scales:
+        return True
+    scales = coded.entries[coded.codec.scale].read()
+    if torch.equal(scales.half().to(scales.dtype), scales):
+        return True
+    linear = coded.read()
+    halved = replace(linear, weight=replace(linear.weight, scales=linear.weight.scales.half()))
+    return torch.equal(halved.dequantize(), linear.dequantize())
+
+
+def require_exact_scales(linears: dict[str, Coded], format: Format) -> None:
+    for module, coded in linears.items():
+        if not holds_scales(format, coded):
             raise QuantkitError(
                 f"The format {format.name} has float16 scales, which would round those of {module}. "
                 f"Quantize the original with --format {format.name}, or use --format compressed-tensors or dense."

@@ -70,8 +70,7 @@ def run_to_head(
 def write(tables: Tables, work: Work, hessian: Tensor | None, progress: Progress) -> None:
     for step, task in unfinished(tables, work).items():
         if task.coded:
-            linear = task.coded.decode(*(entry.read() for entry in task.coded.entries.values()))
-            outcome = {"error": 0.0, "fallback": None}
+            linear, outcome = task.coded.read(), {"error": 0.0, "fallback": None}
         else:
             linear, outcome = _quantized(task, hessian if task.method == "gptq" else None, work.device, progress)
         work.commit_layer(step, task.table.encode(linear), {}, lambda _: None, [task.describe() | outcome])
@@ -90,7 +89,7 @@ def _quantized(
         progress.stage(f"Quantizing the {end.words}", len(parts), len(pieces))
         target = piece.contiguous().to(device, torch.float32)[None]
         require_finite({f"{end.source}.weight": target})
-        solution = quantize_rows(target, table.codec.grid, hessian, table.tied)
+        solution = quantize_rows(target, table.codec.grid, hessian)
         energies += torch.stack([energy(each, hessian).sum() for each in (solution.weight() - target, target)]).cpu()
         parts.append(Quantized.combine(Tensor.cpu, solution.quantized[0]))
         fallback = fallback or solution.fallbacks.get(0)

@@ -64,12 +64,13 @@ def untied_copies(model: StreamedModel, trust_remote_code: bool) -> dict[str, En
     """The tensors, by name on disk, that the model no longer borrows once it is untied."""
     checkpoint = replace(model.checkpoint, config=untied(model.checkpoint.config))
     free = StreamedModel(checkpoint, model.device, model.dtype, trust_remote_code)
-    if free.tied:
+    if free.tied and not getattr(free.module.config, "tie_word_embeddings", False):  # remote code reads the folder's
         raise QuantkitError(
             f"The head of {model.module.config.model_type} cannot be untied from its table. "
             "Use --part both, without --engine vllm."
         )
-    return {_saved(model, name): model.names.entries[name] for name in model.names.borrowed - free.names.borrowed}
+    lost = model.names.borrowed - (set() if free.tied else free.names.borrowed)
+    return {_saved(model, name): model.names.entries[name] for name in lost}
 
 
 def _saved(model: StreamedModel, name: str) -> str:

@@ -1,20 +1,17 @@
 """Codes for rows of a table of tokens or of a head. Each row is solved on its own."""
 
-import torch
 from torch import Tensor
 
 from quantkit.grids import Grid
 from quantkit.processors import Problem, Solution
 from quantkit.processors.gptq import gptq
-from quantkit.processors.rtn import choose_scales, round_with
+from quantkit.processors.rtn import rtn
 
-# Damping weighs a row's own error, which is all that a lookup sees, against that of the logits.
-DAMPING, TIED_DAMPING = 0.01, 0.1
+DAMPING = 0.02  # more would spare the lookups of a tied table, but they gain less than its logits lose
 
 
-def quantize_rows(weight: Tensor, grid: Grid, hessian: Tensor | None, tied: bool) -> Solution:
+def quantize_rows(weight: Tensor, grid: Grid, hessian: Tensor | None) -> Solution:
     """For `weight [1, N, K]`, and the Hessian of the final hidden states if it is to be calibrated."""
     if hessian is not None:
-        return gptq(Problem(weight, hessian, grid, TIED_DAMPING if tied else DAMPING), "fast")
-    equal = torch.ones(weight.shape[::2], device=weight.device)
-    return Solution(round_with(weight, grid, *choose_scales(weight, grid, [slice(None)], equal)))
+        return gptq(Problem(weight, hessian, grid, DAMPING), "fast")
+    return Solution(rtn(weight, grid))
