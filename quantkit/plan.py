@@ -25,7 +25,7 @@ from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 from quantkit.processors import Treatment
-from quantkit.recipe import Recipe
+from quantkit.recipe import DataOptions, Recipe
 from quantkit.schemes import ENGINE_GROUPS
 from quantkit.tables import Tables, plan_tables, stored_tables
 
@@ -155,8 +155,6 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         encoder = Encoder(source.folder, model.vocabulary, trust_remote_code)
         amount = default_amount(max(widest, *shared) if solved else model.width if head else 0)
         sample = draw(recipe, encoder, model.positions, *amount, seed=recipe.seed)
-        if recipe.samples and len(sample.rows) < recipe.samples:
-            notes.append(f"The data has only {len(sample.rows)} of the {recipe.samples} rows asked for.")
         if solved and sample.tokens < widest:
             notes.append(f"There are fewer tokens ({sample.tokens}) than columns ({widest}). More data would help.")
         if solved and recipe.damping is None:
@@ -180,8 +178,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         model = stream(view, device, trust_remote_code)
         declaration = declare(model, probe(model))
 
-    if copies := source.other_files()[1]:
-        notes.append(f"Other copies of the weights are left out: {some(map(str, copies))}.")
+    notes += input_notes(source, recipe, sample)
     tables = Tables()
     if embeddings:
         dense = Contents(model.checkpoint)
@@ -191,6 +188,15 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     configs = engines.guarded_configs(declaration, format, verdicts, recipe.engine)
     configs[CONFIG], recipe = tables.config(configs[CONFIG]), recipe.model_copy(update=settled)
     return Plan(declaration, format, recipe, treatments, sample, notes + tables.notes, verdicts, configs, tables)
+
+
+def input_notes(source: Checkpoint, options: DataOptions, sample: Sample | None) -> list[str]:
+    notes = []
+    if sample and options.samples and len(sample.rows) < options.samples:
+        notes.append(f"The data has only {len(sample.rows)} of the {options.samples} rows asked for.")
+    if copies := source.other_files()[1]:
+        notes.append(f"Other copies of the weights are left out: {some(map(str, copies))}.")
+    return notes
 
 
 def _rotated(

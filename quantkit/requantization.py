@@ -8,7 +8,7 @@ from typing import Any
 from quantkit import engines
 from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import Sample, default_amount, draw
-from quantkit.errors import QuantkitError, UnsupportedModel, some
+from quantkit.errors import QuantkitError, UnsupportedModel
 from quantkit.formats.contents import Contents, read_contents, redeclared
 from quantkit.formats.declaration import Declaration
 from quantkit.hardware import calibration_dtype, pick_device
@@ -16,12 +16,12 @@ from quantkit.loopers import tables as looper
 from quantkit.loopers.job import Job, run_job
 from quantkit.loopers.work import Work
 from quantkit.model.activations import state_width
-from quantkit.model.checkpoint import CONFIG, Checkpoint, open_checkpoint
+from quantkit.model.checkpoint import CONFIG, open_checkpoint
 from quantkit.model.probe import probe
 from quantkit.model.rehearsal import rehearsal
 from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
-from quantkit.plan import as_stored
+from quantkit.plan import as_stored, input_notes
 from quantkit.progress import Progress
 from quantkit.recipe import DataOptions, RequantizeOptions, validate
 from quantkit.tables import Tables, plan_tables
@@ -65,6 +65,7 @@ def requantize_embeddings(
         shards = tables.other_shards(source.tensors)
         size = tables.nbytes + sum(entry.nbytes for shard in shards for entry in shard.values())
         chosen = options.model_dump(exclude=set(DataOptions.model_fields))
+        unread = ["No head is calibrated here, so no data set is read."] * bool(options.dataset and not sample)
         summary = {
             "model": source.name,
             "model_type": source.config.get("model_type"),
@@ -76,7 +77,7 @@ def requantize_embeddings(
             "source_bytes": sum(shard.stat().st_size for shard in source.shards),
             "output_bytes": size,
             "engines": engines.describe(verdicts),
-            "notes": tables.notes + _notes(source, options, sample),
+            "notes": tables.notes + unread + input_notes(source, options, sample),
         }
         # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
         states = 3 * sample.tokens * state_width(streamed) * streamed.dtype.itemsize if sample else 0
@@ -108,17 +109,6 @@ def _sample(model: StreamedModel, tables: Tables, options: RequantizeOptions, tr
     encoder = Encoder(model.checkpoint.folder, model.vocabulary, trust_remote_code)
     amount = default_amount(tables.tasks[-1].table.shape[1])
     return draw(options, encoder, model.positions, *amount, seed=options.seed)
-
-
-def _notes(source: Checkpoint, options: RequantizeOptions, sample: Sample | None) -> list[str]:
-    notes = []
-    if options.dataset and not sample:
-        notes.append("No head is calibrated here, so no data set is read.")
-    if sample and options.samples and len(sample.rows) < options.samples:
-        notes.append(f"The data has only {len(sample.rows)} of the {options.samples} rows asked for.")
-    if copies := source.other_files()[1]:
-        notes.append(f"Other copies of the weights are left out: {some(map(str, copies))}.")
-    return notes
 
 
 def _read(entries: dict[str, Entry]) -> dict[str, Any]:

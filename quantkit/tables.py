@@ -168,7 +168,7 @@ def _notes(tables: Tables, shared: bool, options: TableOptions, format: Format) 
         notes.append("The config ties the head to the table, but the two differ, so the result's config does not.")
     if not all(table.native for table in tables.every):
         notes.append(
-            f"The format {format.name} has no form for this, so only quantkit reads the result. "
-            "The format compressed-tensors has, and `quantkit convert` moves the source or the result there."
+            f"The format {format.name} has no form for such a table, so only quantkit reads the result. "
+            "For an engine, move the source or the result with `quantkit convert --format compressed-tensors`."
         )
     return notes

@@ -69,30 +69,36 @@ def in_transformers(folder):
     return {"outcome": "loads" if distance < 1e-7 else "wrong", "detail": f"KL {distance:.3g}"}
 
 
-def try_engine(engine, python, work):
-    loaders, outcomes = yaml.safe_load(sweep.LOADERS.read_bytes()), {}
+def try_case(engine, python, case, work):
+    """Each folder's outcome."""
+    loaders = yaml.safe_load(sweep.LOADERS.read_bytes())
     tried = {kind for name in sweep.SERVERS for kinds in loaders[name][sweep.DEFAULT].values() for kind in kinds}
+    kinds = loaders[engine][case.split()[0]]["loads"] if python else sorted(tried)
+    folders = [folder for kind in kinds if (folder := make(kind, engine, case, work))]
+    found = sweep.run_loader(python, engine, folders)[1] if python else {f: in_transformers(f) for f in folders}
+    return {str(folder): result for folder, result in found.items()}
+
+
+def try_engine(engine, python, work):
+    """Weights that the engine leaves unfilled in the unquantized model too do not count."""
+    outcomes = {}
     for case in CASES[engine]:
-        kinds = loaders[engine][case.split()[0]]["loads"] if python else sorted(tried)
-        folders = {kind: folder for kind in kinds if (folder := make(kind, engine, case, work))}
-        if python:
-            found = sweep.run_loader(python, engine, [*folders.values()])[1]
-        else:
-            found = {folder: in_transformers(folder) for folder in folders.values()}
-        (work / f"{engine} {case}.json").write_text(json.dumps({str(key): found[key] for key in found}, indent=1))
-        results = {kind: found[folder] for kind, folder in folders.items() if folder in found}
-        results = {kind: each for kind, each in results.items() if not sweep.ONLY_HERE.search(each["detail"])}
-        loads = [kind for kind, each in results.items() if each["outcome"] == "loads"]
-        outcomes[case] = {"fails": [kind for kind in results if kind not in loads]} | (
-            {"loads": loads} if python else {}
-        )
-        print(engine, case, f"{len(loads)} of {len(results)} load", flush=True)
+        if not (saved := work / f"{engine} {case}.json").exists():
+            saved.write_text(json.dumps(try_case(engine, python, case, work), indent=1))
+        found = {Path(folder).parent.name: result for folder, result in json.loads(saved.read_text()).items()}
+        found = {kind: result for kind, result in found.items() if not sweep.ONLY_HERE.search(result["detail"])}
+        unfilled = [work / kind / "source" for kind in found if found[kind]["detail"].startswith("not filled")]
+        sources = sweep.run_loader(python, engine, unfilled)[1] if unfilled else {}
+        same = {path.parent.name for path in sources if sources[path]["detail"] == found[path.parent.name]["detail"]}
+        loads = [kind for kind in found if found[kind]["outcome"] == "loads" or kind in same]
+        outcomes[case] = {"fails": [kind for kind in found if kind not in loads]} | ({"loads": loads} if python else {})
+        print(engine, case, f"{len(loads)} of {len(found)} load", flush=True)
     return outcomes
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a scratch folder")
+    parser.add_argument("work", type=Path, help="a scratch folder. Cases that it holds are not run again")
     parser.add_argument("engine", choices=CASES)
     parser.add_argument("--python", help="for vllm and sglang, a Python that has the engine")
     options = parser.parse_args()

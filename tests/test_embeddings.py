@@ -2,77 +2,25 @@
 
 import json
 import shutil
+from contextlib import suppress
+from itertools import product
 
 import pytest
 import reader
 import shrink
+import sweep
 import tiny
 import torch
+from requantized import HEAD, IDS, STOPS, TABLE, config_of, distance, grids, loads, maker, our_logits, requantize
 from tiny import tensors
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.loopers import calibrated, tables, work
-
-TABLE, HEAD = "model.embed_tokens", "lm_head"
-STOPS = {"transformers": "transformers_weights", "vllm": "head_dtype", "sglang": "use_ngram_embedding"}
-IDS = torch.arange(8, 136).view(2, -1)
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """A quantized Llama, in float32 so that readers agree exactly. Its original lies beside it."""
-    folder = tmp_path_factory.mktemp("tables")
-
-    def make(tied, format="compressed-tensors", **settings):
-        if not (source := folder / f"llama-{tied}").exists():
-            tiny.save(source, "llama", torch.float32, tie_word_embeddings=tied)
-        if not (result := folder / f"{format}-{tied}").exists():
-            quantkit.quantize(source, result, method="rtn", format=format, sync=False, **settings)
-        return result
-
-    return make
-
-
-def requantize(source, out, **settings):
-    """Checks what holds for every result: its other tensors, its size, its verdicts and their safeguards."""
-    before = tiny.contents(source)
-    report = quantkit.requantize_embeddings(source, out, **{"method": "rtn", "sync": False} | settings)
-    old, new = tensors(source), tensors(out)
-    ends = {"input": ["embed_tokens"], "output": [HEAD]}.get(settings.get("part"), ["embed_tokens", HEAD])
-    for name in old:
-        if name.endswith("bias") or name.split(".")[-2] not in ends and name != f"{HEAD}.weight_scale":
-            assert old[name].dtype == new[name].dtype and bytes_of(old[name]) == bytes_of(new[name]), name
-    assert tiny.contents(source) == before
-    assert report["output_bytes"] == sum(tensor.nbytes for tensor in new.values())
-    assert loads(report) == loads(quantkit.inspect(out))
-    assert all(STOPS[engine] not in config_of(out) for engine in STOPS if loads(report)[engine])
-    return report
-
-
-def bytes_of(tensor):
-    return tensor.flatten().view(torch.uint8).numpy().tobytes()
-
-
-def loads(report):
-    return {engine: verdict["loads"] for engine, verdict in report["engines"].items()}
-
-
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def grids(folder):
-    return {table["part"]: table["scheme"] for table in quantkit.inspect(folder)["quantization"]["tables"]}
-
-
-def our_logits(folder):
-    quantkit.convert(folder, dense := folder.with_name("dense"), format="dense", force=True, sync=False)
-    return tiny.their_logits(dense, IDS)
-
-
-def distance(first, second):
-    return float((first - second).norm() / second.norm())
+    return maker(tmp_path_factory.mktemp("tables"))
 
 
 @pytest.mark.parametrize(("settings", "most"), [({}, 0.02), ({"scheme": "fp8"}, 0.08)])
@@ -209,86 +157,20 @@ def test_towers_experts_and_a_head_with_a_bias(kind, part, tmp_path, out):
     assert 0 < distance(tiny.their_logits(out, IDS), tiny.their_logits(source, IDS)) < 0.05
 
 
-def test_an_odd_vocabulary_with_a_row_of_zeros_in_pieces(tmp_path, out, rows, monkeypatch):
-    source = tiny.save(tmp_path / "source", "llama", vocab_size=517, tie_word_embeddings=True)
-    tiny.edit_tensors(source, lambda all: all[f"{TABLE}.weight"][515].zero_())
-    quantkit.quantize(source, out, method="rtn", sync=False)
-    requantize(out, whole := tmp_path / "whole", method="gptq", dataset=rows, bits=3)
-    monkeypatch.setattr(tables, "WEIGHTS_AT_ONCE", {"cpu": 128 * 100, "cuda": 128 * 100})
-    requantize(out, pieces := tmp_path / "pieces", method="gptq", dataset=rows, bits=3)
-    table = reader.load_decoded(pieces).lm_head.weight.data
-    assert table.shape == (517, 128) and table.isfinite().all() and not table[515].any()
-    assert distance(table, tiny.decoded(whole)[f"{TABLE}.weight"]) < 0.05
-
-
-def test_calibration_brings_the_head_closer_and_makes_no_logits(made, tmp_path, rows):
-    source, errors, ids = shutil.copytree(made(False), tmp_path / "source"), [], tiny.read_rows(rows)
-    tiny.edit_tensors(source, lambda all: all["model.norm.weight"][:8].mul_(20))
-    widths = set()
-    for method in ("gptq", "rtn"):
-        with torch.nn.modules.module.register_module_forward_hook(
-            lambda module, *_: widths.add(getattr(module, "out_features", 0))
-        ):
-            requantize(source, tmp_path / method, method=method, dataset=rows, part="output", bits=4)
-        errors.append(distance(tiny.their_logits(tmp_path / method, ids), tiny.their_logits(source, ids)))
-    assert errors[0] < 0.8 * errors[1] and 128 in widths and tiny.VOCABULARY not in widths
-
-
-@pytest.mark.parametrize("settings", [{"embedding_bits": 8}, {"embedding_part": "output", "embeddings": {"bits": 4}}])
-def test_quantize_does_it_in_one_run_and_resumes(made, out, rows, tmp_path, settings):
-    source, common = made(True).with_name("llama-True"), {"dataset": rows, "effort": "fast", "sync": False}
-    report = quantkit.quantize(source, whole := tmp_path / "whole", **common, **settings)
-    assert report["output_bytes"] == sum(tensor.nbytes for tensor in tensors(whole).values())
-    assert [table["method"] for table in report["tables"]] == ["gptq"] and HEAD not in report["unquantized"]
-    tiny.agree(whole, source, rows)
-
-    def again():
-        quantkit.quantize(source, out, recipe=whole / "quantkit-recipe.yaml", dataset=rows, sync=False)
-
-    tiny.crash(tables, "quantize_rows", 1, again)
-    again()
-    assert tiny.contents(out) == tiny.contents(whole)
-    quantkit.quantize(whole, tmp_path / "afresh", method="rtn", bits=8)
-    assert distance(tiny.their_logits(tmp_path / "afresh", IDS), tiny.their_logits(whole, IDS)) < 0.05
-
-
-def test_it_resumes_from_the_last_snapshot(made, out, rows, tmp_path, monkeypatch):
-    def job(folder=out, **settings):
-        quantkit.requantize_embeddings(made(False), folder, dataset=rows, **settings)
-
-    monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", 1e18)
-    job(whole := tmp_path / "whole")
-    tiny.crash(tables, "advance", 2, job)
-    with pytest.raises(QuantkitError, match="bits was 8 and is now 4"):
-        job(bits=4)
-    ran, advance = [], tables.advance
-    monkeypatch.setattr(tables, "advance", lambda *args: ran.append(args[1]) or advance(*args))
-    tiny.crash(tables, "quantize_rows", 2, job)
-    solved, solve = [], tables.quantize_rows
-    monkeypatch.setattr(tables, "quantize_rows", lambda *args: solved.append(args[2] is not None) or solve(*args))
-    job()
-    assert ran == [1] and solved == [True]
-    assert tiny.contents(out) == tiny.contents(whole) and not work.work_folder(out).exists()
-
-
-def test_bad_input(made, out, tmp_path):
-    for settings, message in [
-        ({"bits": 9}, "bits cannot be 9"),
-        ({"part": "head"}, "'input', 'output' or 'both'"),
-        ({"scheme": "nvfp4"}, "Use fp8"),
-        ({"scheme": "fp8", "bits": 4}, "contradicts"),
-        ({"scheme": "fp8", "group_size": 32}, "Leave out the group size"),
-        ({"group_size": 48}, "group size of 128 or 64 or 32"),
-        ({"method": "gptq"}, "no tokenizer"),
-    ]:
-        with pytest.raises(QuantkitError, match=message):
-            requantize(made(True), out, **settings)
-    with pytest.raises(QuantkitError, match="not quantized.*--embedding-bits"):
-        requantize(original := made(True).with_name("llama-True"), out)
-    with pytest.raises(QuantkitError, match="Embeddings: There is no setting 'bit'"):
-        quantkit.quantize(original, out, embedding_bit=8)
-    source = shutil.copytree(made(True), tmp_path / "source")
-    tiny.edit_tensors(source, lambda all: all[f"{TABLE}.weight"][300, 0].fill_(torch.nan))
-    with pytest.raises(QuantkitError, match=f"{TABLE}.weight holds NaN"):
-        requantize(source, out)
-    assert not out.exists()
+@pytest.mark.parametrize("engine", sweep.SERVERS)
+def test_the_engines_own_loader(engine, request, tmp_path):
+    if not (python := request.config.getoption(f"{engine}_python")):
+        pytest.skip(f"needs --{engine}-python")
+    expected = {}
+    grids = [{"embedding_bits": bits} for bits in (3, 4, 8)] + [{"embedding_scheme": "fp8"}]
+    for tied, vocabulary in ((True, 512), (False, 512), (False, 544)):
+        source = tiny.save(tmp_path / f"{tied}-{vocabulary}", "llama", tie_word_embeddings=tied, vocab_size=vocabulary)
+        formats, parts = ("compressed-tensors", "gptq"), ("input", "output", "both")
+        for format, part, grid, chosen in product(formats, parts, grids, (None, engine)[: 1 + tied]):
+            with suppress(QuantkitError):
+                out, settings = tmp_path / str(len(expected)), {"format": format, "embedding_part": part, **grid}
+                report = quantkit.quantize(source, out, method="rtn", engine=chosen, sync=False, **settings)
+                expected[out] = loads(report)[engine]
+    assert sum(map(bool, expected.values())) > 10
+    for out, result in sweep.run_loader(python, engine, list(expected))[1].items():
+        assert result["outcome"] == ("loads" if expected[out] else "raises"), (config_of(out), result)

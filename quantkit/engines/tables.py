@@ -20,18 +20,17 @@ def amended(engine: str, verdict: Verdict, declaration: Declaration, format: For
 
     Whether a loader raises on a table that it cannot place depends on the model's class, so it is always stopped.
     """
+    kind = declaration.model.module.config.model_type
     for table in declaration.tables:
-        reasons = _CHECKS[engine](table, declaration, format) if table.native else [_foreign(engine, table)]
-        if reason := next(iter(reasons), None):
-            reason = verdict.reason if verdict.loads is False else reason  # no other table would help
-            return replace(verdict, loads=False, reason=reason, tensor_parallel=[], for_tables=True)
-    kind, loads = declaration.model.module.config.model_type, verdict.loads
-    for table in declaration.tables if loads else ():
         words = "tied table" if table.tied else table.ends[0].words
         tried = table_results()[engine].get(f"{format.name.removesuffix('-v2')} {words}", {})
+        reasons = [*_CHECKS[engine](table, declaration, format)] if table.native else [_foreign(engine, table)]
         if kind in tried.get("fails", ()):
-            return Verdict(False, f"it does not read a quantized {words} of this architecture", for_tables=True)
-        if engine != "transformers" and kind not in tried.get("loads", ()):
+            reasons.insert(0, f"it does not read a quantized {words} of this architecture")
+        if reasons:
+            reason = verdict.reason if verdict.loads is False else reasons[0]  # no other table would help
+            return replace(verdict, loads=False, reason=reason, tensor_parallel=[], for_tables=True)
+        if verdict.loads and engine != "transformers" and kind not in tried.get("loads", ()):
             verdict = replace(verdict, loads=None)
     return verdict
 

@@ -74,7 +74,7 @@ def logit_slices(model: StreamedModel, length: int) -> list[slice]:
 def bytes_per_token(model: StreamedModel, length: int) -> int:
     """A bound on the memory that a layer's forward takes for each token of a batch."""
     linears = (module for module in model.layers.modules() if isinstance(module, nn.Linear | Stacked))
-    widest = max(max(linear.weight.shape[-2:]) for linear in linears)
+    widest = max((max(linear.weight.shape[-2:]) for linear in linears), default=4 * model.width)  # GPT-2 has none
     heads = model.size("num_attention_heads")
     scores = 12 * heads * length if heads and compat.uses_eager_attention(model.config) else 4 * length
     return (4 * widest + 6 * state_width(model)) * model.dtype.itemsize + scores
