@@ -12,11 +12,15 @@ if TYPE_CHECKING:
     from quantkit.generation import generate
     from quantkit.inspection import inspect
     from quantkit.quantization import quantize
+    from quantkit.requantization import requantize_embeddings
     from quantkit.runtime.loading import load
     from quantkit.serving import serve
 
-__version__ = "0.4.0"
-__all__ = ["QuantkitError", "compare", "convert", "evaluate", "generate", "inspect", "load", "quantize", "serve"]
+__version__ = "0.5.0"
+__all__ = [
+    "QuantkitError", "compare", "convert", "evaluate", "generate", "inspect", "load", "quantize",
+    "requantize_embeddings", "serve",
+]  # fmt: skip
 
 # Huge pages spare torch a page fault for every 4 kB of each large temporary: a quarter of the time on a CPU.
 # torch reads this when it makes its first tensor.
@@ -28,6 +32,7 @@ _HOMES = {
     "compare": "evaluation",
     "inspect": "inspection",
     "convert": "conversion",
+    "requantize_embeddings": "requantization",
     "load": "runtime.loading",
     "generate": "generation",
     "serve": "serving",

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from quantkit import engines, rules
 from quantkit.errors import ENGINES, QuantkitError, UnsupportedModel
 from quantkit.formats.compressed_tensors import CompressedTensors
-from quantkit.formats.contents import read_contents
+from quantkit.formats.contents import read_contents, sizes
 from quantkit.formats.declaration import Declaration
 from quantkit.hardware import working_on
 from quantkit.model.checkpoint import open_checkpoint
@@ -31,14 +30,13 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
     checkpoint = open_checkpoint(model)
     contents = read_contents(checkpoint)
     dense, format, grids = contents.dense(), contents.format or CompressedTensors(), contents.grids
-    size, weights = sum(e.nbytes for e in checkpoint.tensors.values()), sum(e.numel for e in dense.tensors.values())
+    measured = sizes(checkpoint, contents)
+    bits = measured.pop("bits_per_weight")
     result: dict[str, Any] = {
         "model": checkpoint.name,
         "model_type": checkpoint.config.get("model_type"),
         "shards": len(checkpoint.shards),
-        "bytes": size,
-        "weights": weights,
-        "bits_per_weight_overall": 8 * size / max(weights, 1),
+        **measured,
         "quantization": None,
         "unsupported": None,
         "tree": [],
@@ -46,13 +44,12 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
     }
     if grids:
         schemes = count_schemes(grids.values())
-        packed = sum(entry.nbytes for coded in contents.linears.values() for entry in coded.entries.values())
         result["quantization"] = {
             "format": format.name,
             **{key: value for key, value in schemes[0].items() if key != "linears"},
             "kv_cache": contents.cache and ("fp8" if contents.cache.is_fp8 else f"{contents.cache.bits} bits"),
             "schemes": schemes,
-            "bits_per_weight": 8 * packed / max(sum(prod(coded.shape) for coded in contents.linears.values()), 1),
+            "bits_per_weight": bits,
             "tables": [],
             "notes": [],
         }

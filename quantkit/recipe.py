@@ -51,11 +51,11 @@ GroupSize = Annotated[
 Texts = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 
 
-class _Settings(BaseModel):
+class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class DataOptions(_Settings):
+class DataOptions(Settings):
     """Which tokens to run through the model."""
 
     dataset: Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)] = Field(
@@ -68,7 +68,7 @@ class DataOptions(_Settings):
     seq_len: int | None = Field(None, ge=2)
 
 
-class Rule(_Settings):
+class Rule(Settings):
     """Other settings for the Linears that `match` and `layers` pick."""
 
     match: Texts = ["*"]
@@ -97,7 +97,7 @@ class Rule(_Settings):
         return self
 
 
-class TableOptions(_Settings):
+class TableOptions(Settings):
     """For the table of tokens and the head."""
 
     part: Annotated[Literal["input", "output", "both"], BeforeValidator(_plain)] = "both"
@@ -155,12 +155,12 @@ class Recipe(DataOptions):
         return f"{self.scheme}{'a16' * (self.activations == 'none')}" if self.scheme else f"w{self.bits}a16"
 
 
-class ConvertOptions(_Settings):
+class ConvertOptions(Settings):
     format: Annotated[Literal[FormatName, "dense"], BeforeValidator(_plain)]
     engine: Engine | None = None
 
 
-Options = TypeVar("Options", bound=_Settings)
+Options = TypeVar("Options", bound=Settings)
 
 
 def validate(kind: type[Options], settings: dict[str, Any]) -> Options:

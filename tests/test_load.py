@@ -174,6 +174,26 @@ def test_what_only_other_tools_write(tmp_path, kind, ending, transposed):
             torch.testing.assert_close(module.weight.clone().cpu(), theirs.get_submodule(name).weight)
 
 
+@pytest.mark.parametrize(
+    ("kind", "tied", "format", "settings"),
+    [
+        ("gemma3_text", True, "compressed-tensors", {}),  # it scales what it looks up
+        ("gemma4", True, "compressed-tensors", {"bits": 3}),  # it reads a row of the weight
+        ("llama", True, "awq", {"scheme": "fp8"}),
+        ("llama", False, "gptq", {"bits": 4}),
+    ],
+)
+def test_a_quantized_table_and_head(tmp_path, out, kind, tied, format, settings):
+    source = shrink.save(tmp_path / "source", kind, torch.bfloat16, tie_word_embeddings=tied)
+    quantkit.quantize(source, layers := tmp_path / "layers", method="rtn", format=format, group_size=32)
+    quantkit.requantize_embeddings(layers, out, method="rtn", **settings)
+    model, expected = quantkit.load(out, dtype="float32"), dense_logits(out)
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    assert (table.packed is head.packed) == tied and error(logits(model), expected) < 0.01
+    assert torch.equal(table.weight[7, :], table.weight.clone()[7])
+    assert error(logits(quantkit.load(out)), expected) < 0.1
+
+
 def test_it_behaves_as_any_model(small, tmp_path):
     model = quantkit.load(small, device="cpu")
     expected, linear = logits(model), model.get_submodule(UP)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from quantkit.cli import convert, evaluate, generate, inspect, quantize, serve
+from quantkit.cli import convert, evaluate, generate, inspect, quantize, requantize, serve
 from quantkit.cli.display import say
 from quantkit.errors import QuantkitError
 
@@ -20,6 +20,7 @@ app.command("quantize")(quantize.command)
 app.command("eval")(evaluate.command)
 app.command("inspect")(inspect.command)
 app.command("convert")(convert.command)
+app.add_typer(requantize.app, name="requantize")
 app.command("generate")(generate.command)
 app.command("serve")(serve.command)
 

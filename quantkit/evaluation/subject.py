@@ -4,7 +4,6 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 
 from quantkit.data.encoder import Encoder
 from quantkit.errors import QuantkitError
-from quantkit.formats.contents import Contents, read_contents
+from quantkit.formats.contents import read_contents, sizes
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.rehearsal import rehearsal
 from quantkit.model.stream import StreamedModel
@@ -63,16 +62,6 @@ class Subject:
             del self.model
             self._loaded = False
             gc.collect()  # a model's hooks refer back to it
-
-
-def sizes(checkpoint: Checkpoint, contents: Contents) -> dict[str, Any]:
-    """The bytes of all tensors, and the bits for each weight: of all, and of the quantized ones if there are any."""
-    size = sum(entry.nbytes for entry in checkpoint.tensors.values())
-    overall = 8 * size / max(sum(entry.numel for entry in contents.dense().tensors.values()), 1)
-    packed = sum(entry.nbytes for coded in contents.linears.values() for entry in coded.entries.values())
-    coded = sum(prod(coded.shape) for coded in contents.linears.values())
-    bits = 8 * packed / coded if coded else overall
-    return {"bytes": size, "bits_per_weight": bits, "bits_per_weight_overall": overall}
 
 
 def distinct_names(checkpoints: list[Checkpoint]) -> list[str]:

@@ -19,7 +19,7 @@ from quantkit.errors import QuantkitError, gist, some
 from quantkit.evaluation.subject import Subject
 from quantkit.hardware import total_memory, working_on
 from quantkit.progress import Progress
-from quantkit.recipe import _Settings
+from quantkit.recipe import Settings
 from quantkit.runtime.loading import load
 
 _YAML = (".yaml", ".yml")
@@ -27,7 +27,7 @@ _GROUP = re.compile(r"""^group: *["']?([\w.-]+)""", re.MULTILINE)  # the harness
 _SEED = 1234  # the harness's own for examples and for torch, so that scores match its command's
 
 
-class TaskOptions(_Settings):
+class TaskOptions(Settings):
     task_limit: int | None = Field(None, ge=1)
     task_shots: int | None = Field(None, ge=0)
     task_batch: int = Field(8, ge=1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantkit import kernels
 from quantkit.grids import Grid, Quantized
-from quantkit.kernels.levels import FP8
+from quantkit.kernels.levels import FP8, from_e2m1, to_e2m1
 from quantkit.kernels.twins import unpack
 from quantkit.model.shards import Entry
 
@@ -90,18 +90,13 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def _to_nibbles(codes: Tensor) -> Tensor:
-    """E2M1, two to a byte. Without its sign and last two bits, E4M3 has 12 for 0.5, and 14 to 19 for 1 to 6."""
-    bits = codes.view(torch.uint8)
-    top = (bits & 0x7F) >> 2
-    nibbles = (top.clamp(min=13) - 12).minimum(top) | (bits >> 4 & 8)
-    return pack(nibbles.view(torch.int8) - 8, 4).view(torch.uint8)
+    """E2M1, two to a byte."""
+    return pack(to_e2m1(codes).view(torch.int8) - 8, 4).view(torch.uint8)
 
 
 def _from_nibbles(packed: Tensor) -> Tensor:
     packed = packed.view(torch.uint8)
-    nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
-    size = nibbles & 7
-    return ((size + 12).minimum(size * 12) << 2 | (nibbles & 8) << 4).view(FP8)
+    return from_e2m1(torch.stack([packed & 15, packed >> 4], -1).flatten(-2))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,8 +52,8 @@ class Coded:
         require_finite({f"{self.module}.{leaf}": tensor for leaf, tensor in numbers.items() if tensor is not None})
         return linear
 
-    def read(self) -> Linear:
-        return self.decode(*(entry.read() for entry in self.entries.values()))
+    def read(self, device: torch.device | str = "cpu") -> Linear:
+        return self.decode(*(entry.read(device) for entry in self.entries.values()))
 
     def dense(self, dtype: torch.dtype, transposed: bool) -> Entry:
         def compute(*stored: Tensor) -> Tensor:
@@ -90,6 +92,16 @@ class Contents:
             for module, coded in self.linears.items()
         }
         return replace(self.rest, tensors=self.rest.tensors | decoded)
+
+
+def sizes(checkpoint: Checkpoint, contents: Contents) -> dict[str, Any]:
+    """The bytes of all tensors, and the bits for each weight: of all, and of the quantized ones if there are any."""
+    size = sum(entry.nbytes for entry in checkpoint.tensors.values())
+    weights = sum(entry.numel for entry in contents.dense().tensors.values())
+    packed = sum(entry.nbytes for coded in contents.linears.values() for entry in coded.entries.values())
+    overall, count = 8 * size / max(weights, 1), sum(prod(coded.shape) for coded in contents.linears.values())
+    bits = 8 * packed / count if count else overall
+    return {"bytes": size, "weights": weights, "bits_per_weight": bits, "bits_per_weight_overall": overall}
 
 
 def read_contents(checkpoint: Checkpoint) -> Contents:

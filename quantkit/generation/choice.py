@@ -8,13 +8,13 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, gist
-from quantkit.recipe import _Settings
+from quantkit.recipe import Settings
 
 _COLDEST = 1e-5  # below this a temperature would overflow the logits, and means the likeliest token
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Sampling(_Settings):
+class Sampling(Settings):
     """What is None comes from the model's generation config."""
 
     max_tokens: int | None = Field(None, ge=1)

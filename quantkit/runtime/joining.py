@@ -48,11 +48,13 @@ class Joint:
 @contextmanager
 def watching(model: nn.Module) -> Iterator[Calls]:
     calls: Calls = {}
+
+    def note(linear: Any, args: tuple[Tensor, ...]) -> None:
+        calls.update(zip([linear], args, strict=False))
+
     with ExitStack() as hooks:
         for linear in (each for each in model.modules() if type(each) in (nn.Linear, PackedLinear)):
-            hooks.enter_context(
-                linear.register_forward_pre_hook(lambda own, args: calls.update({own: x for x in args}))
-            )
+            hooks.enter_context(linear.register_forward_pre_hook(note))
         yield calls
 
 

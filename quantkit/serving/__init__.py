@@ -6,13 +6,13 @@ from pydantic import Field
 
 from quantkit import extras
 from quantkit.progress import Progress
-from quantkit.recipe import _Settings, validate
+from quantkit.recipe import Settings, validate
 from quantkit.serving.access import Access
 
 MAX_LENGTH = 4096
 
 
-class _Options(_Settings):
+class _Options(Settings):
     port: int = Field(ge=0, le=65535)
     name: str | None = Field(None, min_length=1)
     max_length: int = Field(MAX_LENGTH, ge=2)
