@@ -91,9 +91,11 @@ def _kind(layout: Layout) -> tuple[int, bool, int, int, bool]:
 
 
 def _sizes(matrix: Matrix) -> tuple[int, int, int]:
-    layout, total = matrix.layout, matrix.codes.shape[-2]
-    by_columns = (each for each in matrix[1 + (layout.grid.bits == 8) : 4] if each is not None and len(each) > 1)
-    return total, next((each.stride(0) // each.stride(1) for each in by_columns if total > 1), total), layout.columns
+    """As `tiles` takes them. Only a tensor with several slices along the columns tells what it is a view of."""
+    layout, codes, scales, zeros, _ = matrix
+    total, sliced = codes.shape[-2], (scales, zeros, None if layout.grid.bits == 8 else codes)
+    pitches = (each.stride(0) // each.stride(1) for each in sliced if each is not None and min(len(each), total) > 1)
+    return total, next(pitches, total), layout.columns
 
 
 class Tiling(NamedTuple):
