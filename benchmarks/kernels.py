@@ -104,7 +104,8 @@ def time_linears(name: str, counts: list[int]) -> list[float]:
     products = [PEERS.get(name, partial(ours, grid=grid))(copy.deepcopy(each)) for each in weights * LAYERS]
     times = []
     for tokens in counts:
-        xs = [inputs(tokens, columns) for _, columns in LINEARS]
+        by_width = {columns: inputs(tokens, columns) for _, columns in LINEARS}
+        xs = [by_width[columns] for _, columns in LINEARS]
         expected = xs[0].float() @ weights[0].dequantize().T
         error = (products[0](xs[0]) - expected).norm() / expected.norm()
         assert error < (0.15 if grid.inputs else 0.02), f"{name} is off by {error:.2%} at {tokens} tokens"
