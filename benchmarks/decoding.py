@@ -23,8 +23,9 @@ def tokens_per_second(tokens: Iterator[int]) -> float:
 
 
 def measure(model: torch.nn.Module, mode: str, prompt: list[int], limit: int) -> Iterator[float]:
-    decoder, ids = Decoder(model, compile=mode == "compile"), torch.tensor([prompt], device="cuda")
-    while mode != "generate":
+    ids = torch.tensor([prompt], device="cuda")
+    decoder = None if mode == "generate" else Decoder(model, compile=mode == "compile")
+    while decoder:
         yield tokens_per_second(decoder.tokens(prompt, limit, lambda _, logits: logits.argmax(-1)))
     while True:
         started = time.perf_counter()

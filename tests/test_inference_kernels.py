@@ -35,7 +35,7 @@ CASES = {
     "mxfp4": (named("mxfp4", "none"), 76, 288),
     "nvfp4": (named("nvfp4", "none"), 66, 208),
     "nvfp4 in whole tiles": (named("nvfp4", "none"), 64, 256),
-}
+} | ({"int4 in long rows": (Grid(4, 128), 2060, 4224)} if ON_GPU else {})
 
 
 def made(grid, rows, columns, count=1):

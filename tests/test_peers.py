@@ -12,6 +12,8 @@ import torch
 
 import quantkit
 from quantkit.formats import every_format
+from quantkit.formats.contents import read_contents
+from quantkit.model.checkpoint import open_checkpoint
 
 SCRIPT = Path(__file__).with_name("peer.py")
 MIXED = [{"match": "self_attn", "layers": 0, "bits": 8, "group_size": 64}, {"match": "mlp", "layers": 1, "skip": True}]
@@ -84,6 +86,14 @@ def test_we_read_theirs(peer, source, rows, tmp_path):
                     assert distance(weight.float(), ours[name].float()) < (2**-8 if format == "dense" else 1e-7)
                 moves += 1
         assert quantkit.inspect(folder)["quantization"]
+        model, coded = (
+            quantkit.load(folder, device="cpu", dtype="float32"),
+            read_contents(open_checkpoint(folder)).grids,
+        )
+        for name, theirs in torch.load(path).items():
+            module = model.get_submodule(key := name.removesuffix(".weight"))
+            assert hasattr(module, "packed") == (key in coded), (folder.name, name)
+            assert distance(module.weight.clone(), theirs) < 2**-8, (folder.name, name)
         quantkit.requantize_embeddings(folder, again := tmp_path / f"{folder.name}-tables", dataset=rows, part="output")
         for name, weight in tiny.decoded(again).items():
             assert distance(weight.float(), ours[name].float()) <= 0.02 * name.startswith("lm_head"), (again, name)

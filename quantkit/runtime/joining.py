@@ -35,6 +35,7 @@ class Joint:
             self._weight, self._product = torch.cat([each.weight for each in linears]), self._dense
             for linear, rows in zip(linears, self._weight.tensor_split(self._starts[1:-1]), strict=True):
                 linear.weight.data = rows
+        torch.cuda.empty_cache()  # the blocks that were let go are too small for the next joint
 
     def _dense(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, self._weight, bias)

@@ -114,7 +114,8 @@ def _tiling(layout: Layout, tokens: int, blocks: int, dtype: torch.dtype, device
     elif grid.bits == 8 or dtype == torch.float32:
         rows, stages, unroll, programs = 64, 4, 1, 2
     elif grid.bits in (2, 4) and layout.run % CHUNK == 0:  # so light to decode that it waits for memory
-        rows, stages, unroll, programs = 64, 6, 1, 2
+        long_rows = grid.bits == 4 and grid.symmetric and layout.columns > 2 * layout.rows >= 4096
+        rows, stages, unroll, programs = (128, 4, 1, 1) if long_rows else (64, 6, 1, 2)
     else:
         rows, stages, unroll, programs = 64, 3, 2, 4
     chunks, tiles_in_all = triton.cdiv(layout.columns, CHUNK), blocks * triton.cdiv(layout.rows, rows)
@@ -151,7 +152,7 @@ def matmul(x: Tensor, matrix: Matrix, bias: Tensor | None, chosen: Tensor | None
     launch(
         _matmul, (-(-layout.rows // rows), blocks, splits), x, *matrix[1:], bias, chosen, places, parts, tokens,
         tokens // len(x), layout.rows, *_sizes(matrix), steps, _kind(layout), rows, size, stages, unroll,
-        layout.rows % 4 == 0, num_warps=rows // 16,
+        layout.rows % 4 == 0, num_warps=4 if size == 16 else 8,
     )  # fmt: skip
     if splits > 1:
         launch(_add_parts, (-(-out.numel() // 512),), parts, out, out.numel(), splits)
