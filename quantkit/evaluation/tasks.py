@@ -58,7 +58,7 @@ class Suite:
 
             # Indexing the harness's own thousands of files takes seconds, and of files only a group names others.
             files = {name: Path(name).expanduser() for name in self._names if _is_file(name)}
-            groups = {name: found[1] for name in files if (found := _GROUP.search(files[name].read_text("utf-8")))}
+            groups = {name: found[1] for name in files if (found := _GROUP.search(files[name].read_text("utf-8-sig")))}
             named = bool(groups) or len(files) < len(self._names)
             manager = TaskManager(include_path=[files[name].parent for name in groups], include_defaults=named)
             if unknown := [name for name in self._names if name not in files and name not in manager.all_tasks]:
