@@ -87,7 +87,7 @@ def convert(
         run = partial(_run, move, shards, max_memory, progress)
         return Job(summary, {"conversion": options.model_dump()}, len(shards), len(shards), size, move.configs, run)
 
-    return run_job(source, Path(output or default).expanduser().resolve(), target, force, sync, progress, prepare)
+    return run_job(source, output or default, target, force, sync, progress, prepare)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ class Quantized:
     def __setitem__(self, index: Any, part: "Quantized") -> None:
         self.combine(lambda whole, new: whole.__setitem__(index, new.to(whole.dtype)), self, part)
 
+    def empty_stack(self, count: int, rows: int) -> "Quantized":
+        """Room for `count` matrices with the columns and types of this one."""
+        return self.combine(lambda like: like.new_empty(count, rows, like.shape[1]), self)
+
     @staticmethod
     def join_rows(parts: list["Quantized"]) -> "Quantized":
         return Quantized.combine(lambda *tensors: torch.cat(tensors, -2), *parts)

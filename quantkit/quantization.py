@@ -56,7 +56,7 @@ def quantize(
         identity, shards = {"recipe": fixed, "data": data}, layers + len(plan.carried) + len(plan.tables.tasks)
         return Job(summary, identity, layers, shards, disk, plan.configs, run)
 
-    return run_job(source, Path(output or default).expanduser().resolve(), target, force, sync, progress, prepare)
+    return run_job(source, output or default, target, force, sync, progress, prepare)
 
 
 def _summary(plan: Plan) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def requantize_embeddings(
         run = partial(_run, streamed, tables, carried, sample, max_memory, progress)
         return Job(summary, identity, 0, len(shards) + len(tables.tasks), size + states, configs, run)
 
-    return run_job(source, Path(output or default).expanduser().resolve(), target, force, sync, progress, prepare)
+    return run_job(source, output or default, target, force, sync, progress, prepare)
 
 
 def _declaration(model: StreamedModel, contents: Contents, tables: Tables) -> Declaration:

@@ -22,6 +22,7 @@ Column = Annotated[
 ]
 Samples = Annotated[int | None, Option(help="The number of rows.", rich_help_panel=_DATA)]
 SeqLen = Annotated[int | None, Option(help="The most tokens in a row.", rich_help_panel=_DATA)]
+Seed = Annotated[int | None, Option(help="Picks the rows. Default: 0.", rich_help_panel=_DATA)]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32. Default: the model's own.")]
 Compile = Annotated[bool, Option("--compile", help="Use torch.compile: a slower start, and faster tokens on a GPU.")]

@@ -33,7 +33,7 @@ def embeddings(
     column: options.Column = None,
     samples: options.Samples = None,
     seq_len: options.SeqLen = None,
-    seed: Annotated[int | None, Option(help="Picks the rows. Default: 0.", rich_help_panel="Data")] = None,
+    seed: options.Seed = None,
     device: options.Device = None,
     max_memory: options.MaxMemory = None,
     force: options.Force = False,

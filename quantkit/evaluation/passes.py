@@ -13,12 +13,11 @@ from quantkit.evaluation.layers import Snapshots
 from quantkit.evaluation.scores import score
 from quantkit.evaluation.subject import Subject
 from quantkit.hardware import device_memory, working_on
-from quantkit.model.activations import Activations, Batch, advance, bytes_per_token, make_batches
+from quantkit.model.activations import BATCH_TOKENS, Activations, Batch, advance, bytes_per_token, make_batches
 from quantkit.progress import Progress
 from quantkit.recipe import DataOptions
 
 ROWS, LENGTH = 32, 512
-BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 def measure(

@@ -30,10 +30,10 @@ class Job:
 
 
 def run_job(
-    source: Checkpoint, folder: Path, device: torch.device, force: bool, sync: bool, progress: Progress,
+    source: Checkpoint, output: str | Path, device: torch.device, force: bool, sync: bool, progress: Progress,
     prepare: Callable[[], Job],
 ) -> dict[str, Any]:  # fmt: skip
-    started = time.perf_counter()
+    started, folder = time.perf_counter(), Path(output).expanduser().resolve()
     check_output(folder, source.folder, force)
     progress.stage("Checking", 0, 1)
     with working_on(device):

@@ -1,7 +1,6 @@
 """From a solved layer to its shard, with the channel factors folded in, and back."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -92,17 +91,13 @@ def restore(layer: Layer, stored: dict[str, Entry]) -> None:
     stored = format.scattered(stored)
     for name, (rows, columns) in layer.tree.shapes.items():
         codec, scales = format.codec(layer.treatment(name).grid), stored[f"{name}.scales"].read(model.device)
-        whole = None
+        whole: Quantized | None = None
         for part in model.parts(layer.index, name):
             shape = len(part.rows), columns
             weight = codec.decode(
                 {leaf: stored[f"{part.key}.{leaf}"].read(model.device) for leaf in codec.layout(shape)}, shape
             ).weight
-            whole = whole or Quantized.combine(partial(_stack_for, len(scales), rows), weight)
+            whole = whole or weight.empty_stack(len(scales), rows)
             whole[part.place] = weight
         balance = stored[f"{name}.balance"].read(model.device) if f"{name}.balance" in stored else None
         layer.solved[name] = [Solution(replace(whole, scales=scales), balance)] if whole else []
-
-
-def _stack_for(count: int, rows: int, like: Tensor) -> Tensor:
-    return like.new_empty(count, rows, like.shape[1])

@@ -12,7 +12,7 @@ from quantkit.grids import Quantized
 from quantkit.hardware import device_memory
 from quantkit.loopers.calibrated import Snapshots
 from quantkit.loopers.work import Split, Work
-from quantkit.model.activations import Activations, Batch, advance, bytes_per_token, make_batches
+from quantkit.model.activations import BATCH_TOKENS, Activations, Batch, advance, bytes_per_token, make_batches
 from quantkit.model.rehearsal import head_input
 from quantkit.model.shards import require_finite
 from quantkit.model.stream import StreamedModel
@@ -22,7 +22,6 @@ from quantkit.progress import Progress
 from quantkit.tables import Tables, Task
 
 WEIGHTS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}
-BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 def unfinished(tables: Tables, work: Work) -> dict[int, Task]:

@@ -20,6 +20,7 @@ from quantkit.model.shards import list_shard, write_tensors
 from quantkit.model.stream import StreamedModel, Weight
 
 LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}  # held at a time
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # at most, where layers are only run
 PIECE = 16384  # tokens at a time, where a step needs a copy of them
 
 

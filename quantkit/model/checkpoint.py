@@ -26,7 +26,7 @@ QUANTIZATION_FILES = (
     "quantize_config.json", "quant_config.json", "hf_quant_config.json", "quantization_config.json", "quant_log.csv",
     "quantkit-recipe.yaml", "quantkit-report.json",
 )  # fmt: skip
-_FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Checkpoint:
         """The type that loaders give the model, if the config says."""
         configs = (self.config, self.config.get("text_config") or {})
         name = next((each[key] for each in configs for key in ("dtype", "torch_dtype") if each.get(key)), None)
-        return _FLOATS.get(str(name).removeprefix("torch."))
+        return FLOATS.get(str(name).removeprefix("torch."))
 
     def other_files(self) -> tuple[list[Path], list[Path]]:
         """The side files and the copies of the weights, both relative to the folder."""

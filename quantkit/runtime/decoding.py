@@ -13,7 +13,7 @@ from quantkit.model import compat
 from quantkit.runtime.attention import one_token_attention
 from quantkit.runtime.joining import Joint, join, joined, watching
 
-SHORTEST_CACHE, GROWTH = 512, 4  # every step attends to the whole of a fixed cache, so it starts short
+SHORTEST_CACHE, GROWTH = 512, 4  # a fixed cache takes its whole memory at once, so it starts short
 Forward = Callable[[Tensor, Any], tuple[Tensor, Any]]  # from ids and a cache to the last logits and the cache
 
 

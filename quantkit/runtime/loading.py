@@ -11,13 +11,12 @@ from quantkit.errors import QuantkitError, gist
 from quantkit.formats.contents import Contents, read_contents
 from quantkit.hardware import pick_device, working_on
 from quantkit.model import compat
-from quantkit.model.checkpoint import open_checkpoint
+from quantkit.model.checkpoint import FLOATS, open_checkpoint
 from quantkit.model.experts import Stacked
 from quantkit.model.stream import StreamedModel
 from quantkit.runtime import experts, modules, weights
 from quantkit.runtime.packed import Packed
 
-FLOATS = {str(dtype).removeprefix("torch."): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32)}
 _GENERATION = "generation_config.json"
 
 

@@ -41,9 +41,6 @@ class PackedConv1D(_HasPacked, Conv1D):
 class PackedGroupedLinear(_HasPacked, nn.Linear):  # type: ignore[override]
     """Block-diagonal: each of the G slices of `[..., G, K]` has its own matrix."""
 
-    def _dense(self) -> Tensor:
-        return self.packed.lookup(torch.arange(self.out_features, device=self.packed.codes.device))
-
     def forward(self, input: Tensor) -> Tensor:
         chosen = torch.arange(input.shape[-2], device=input.device).expand(input.shape[:-1])
         return self.packed(input, None, chosen.flatten()).view(*input.shape[:-1], self.packed.rows)

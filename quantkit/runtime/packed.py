@@ -84,8 +84,8 @@ class Packed(nn.Module):
         return found.view(*rows.shape, self.columns)
 
     def dense(self) -> Tensor:
-        """The first matrix."""
-        return self.lookup(torch.arange(self.rows, device=self.codes.device))
+        """All its rows."""
+        return self.lookup(torch.arange(self.layout.count * self.rows, device=self.codes.device))
 
     def extra_repr(self) -> str:
         grid = self.layout.grid

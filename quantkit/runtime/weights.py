@@ -45,7 +45,7 @@ def stacked(parts: dict[Part, Coded], model: StreamedModel, count: int, rows: in
         weight, order = _adjacent(coded, model)
         if (known := orders.setdefault(part.matrix, order)) is not order and not _equal(known, order):
             return None
-        stack = stack or Quantized.combine(lambda like: like.new_empty(count, rows, like.shape[1]), weight)
+        stack = stack or weight.empty_stack(count, rows)
         stack[part.place] = weight
     assert stack
     order = None
