@@ -9,4 +9,6 @@ _MODULES = {"tasks": ("lm_eval",), "plot": ("matplotlib",), "serve": ("fastapi",
 
 def require(extra: str, feature: str) -> None:
     if missing := [name for name in _MODULES[extra] if not find_spec(name)]:
-        raise QuantkitError(f"{feature} needs {' and '.join(missing)}. Run: pip install 'quantkit[{extra}]'")
+        raise QuantkitError(
+            f"{feature} needs {' and '.join(missing)}. In quantkit's source folder, run: pip install '.[{extra}]'"
+        )

@@ -73,7 +73,7 @@ def test_eval_gives_a_table_of_plain_names(run, llama, rows, tmp_path):
 def test_a_missing_extra_is_named_before_any_work(run, monkeypatch, module, extra, arguments):
     monkeypatch.setitem(sys.modules, module, None)
     code, _, messages = run(*arguments)
-    assert code == 1 and messages.endswith(f"pip install 'quantkit[{extra}]'\n") and messages.count("\n") == 1
+    assert code == 1 and messages.endswith(f"pip install '.[{extra}]'\n") and messages.count("\n") == 1
 
 
 def test_generate_streams_plain_text_and_says_how_fast(run, own_llama, monkeypatch):
