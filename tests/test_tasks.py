@@ -73,6 +73,18 @@ def test_every_model_gets_the_same_examples(task, llama, own_llama, rows):
     assert first["tasks"] == second["tasks"] != quantkit.evaluate(llama, **options)["tasks"]
 
 
+@pytest.mark.parametrize(("labels", "message"), [
+    ('"0" "1"', "label '0'"), ("0.0 1.0", "label 0.0"), ("0 null", "label None"), ("0 -1", "label -1"),
+    ("1 4", "Question 2 of sums has the label 4"), ("0 one", "cannot be loaded.*JSON parse error"),
+])  # fmt: skip
+def test_a_label_that_names_no_choice_is_refused(task, llama, tmp_path, labels, message):
+    path = task().rename(tmp_path / "SUMS.YAML")
+    row = '{"question": "a", "choices": ["a", "b", "c", "d"], "label": LABEL}\n'
+    (tmp_path / "sums.jsonl").write_text("".join(row.replace("LABEL", label) for label in labels.split()))
+    with pytest.raises(quantkit.QuantkitError, match=message):
+        quantkit.evaluate(llama, tasks=path)
+
+
 def test_a_bad_task_is_refused_before_the_first_layer(task, llama, monkeypatch):
     monkeypatch.setattr(passes, "advance", lambda *_: pytest.fail("a layer ran"))
     mistakes = {

@@ -41,7 +41,7 @@ class Suite:
         self._names, self._options = list(dict.fromkeys(filter(None, map(str.strip, names)))), options
         if not self._names:
             raise QuantkitError("--tasks is empty. Give names such as arc_easy,hellaswag, or a task's YAML file.")
-        if lost := [name for name in self._names if name.endswith(_YAML) and not _is_file(name)]:
+        if lost := [name for name in self._names if name.lower().endswith(_YAML) and not _is_file(name)]:
             raise QuantkitError(f"There is no task file {some(lost)}. Check the path.")
 
     def load(self, subjects: list[Subject]) -> None:
@@ -54,6 +54,7 @@ class Suite:
                     "Use another --device, or leave out that model or --tasks."
                 )
         with _harness(f"The tasks {some(self._names)} cannot be loaded"):
+            import lm_eval
             from lm_eval.tasks import TaskManager
 
             # Indexing the harness's own thousands of files takes seconds, and of files only a group names others.
@@ -73,6 +74,9 @@ class Suite:
                 shots = own if own == 0 or self._options.task_shots is None else self._options.task_shots
                 task.set_config(key="num_fewshot", value=shots or 0)
                 task.build_all_requests(limit=1)
+                source = (task.config.metadata or {}).get("config_source", "")
+                if _is_file(source) and not Path(source).is_relative_to(Path(lm_eval.__file__).parent):
+                    _check_labels(name, task, self._options.task_limit)
 
     def score(self, subjects: list[Subject], progress: Progress) -> None:
         """Adds `tasks` to each one's result, with one model in memory at a time."""
@@ -99,13 +103,28 @@ class Suite:
         return evaluate(wrapped, self._loaded, limit=self._options.task_limit, log_samples=False)["results"]
 
 
+def _check_labels(name: str, task: Any, limit: int | None) -> None:
+    """The harness counts a label that names no choice as a wrong answer. Its own tasks keep that rule."""
+    if task.OUTPUT_TYPE != "multiple_choice" or task.config.process_results:
+        return
+    for index, question in task.doc_iterator(limit=limit):
+        choices = task.doc_to_choice(question)
+        gold = (task.doc_to_text if task.multiple_input else task.doc_to_target)(question)
+        for label in gold if isinstance(gold, list) else [gold]:
+            if label not in (range(len(choices)) if isinstance(label, int) else choices):
+                raise QuantkitError(
+                    f"Question {index + 1} of {name} has the label {label!r}. "
+                    f"Give a choice's text, or a whole number from 0 to {len(choices) - 1} without quotes or a point."
+                )
+
+
 def _concerns_the_user(record: logging.LogRecord) -> bool:
     """The harness warns twice about every model that it did not load itself."""
     return "`pretrained`" not in record.getMessage()
 
 
 def _is_file(name: str) -> bool:
-    return name.endswith(_YAML) and Path(name).expanduser().is_file()
+    return name.lower().endswith(_YAML) and Path(name).expanduser().is_file()
 
 
 @contextmanager
@@ -124,7 +143,8 @@ def _harness(failure: str) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise QuantkitError("The tasks do not fit in the device's memory. Use a smaller --task-batch.") from None
     except Exception as error:
-        raise QuantkitError(f"{failure}: {type(error).__name__}: {gist(error)}") from error
+        cause = error.__cause__ or error  # `datasets` wraps a parser's message in one that says nothing
+        raise QuantkitError(f"{failure}: {type(cause).__name__}: {gist(cause)}") from error
     finally:
         random.setstate(state)
         config.HF_UPDATE_DOWNLOAD_COUNTS = reports
