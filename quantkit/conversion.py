@@ -63,7 +63,7 @@ def convert(
     default = f"{source.name.rpartition('/')[2]}-{options.format}"
 
     def prepare() -> Job:
-        contents = read_contents(engines.unguarded(source))
+        contents = read_contents(engines.unguarded(source), trust_remote_code)
         if not (contents.format and contents.linears):
             raise QuantkitError(f"{source.name} is not quantized. To quantize it, use `quantkit quantize`.")
         if options.format == "dense":
@@ -131,6 +131,8 @@ def _to_dense(contents: Contents, device: torch.device, trust_remote_code: bool)
 
 def _to_container(contents: Contents, options: ConvertOptions, model: StreamedModel) -> _Move:
     format, linears = every_format(options.engine)[options.format], contents.linears
+    if any(grid.codebook for grid in contents.grids.values()):
+        raise QuantkitError("The codes of a trellis fit no other container. Use --format dense.")
     odd = [key for key, coded in linears.items() if len(coded.shape) > 2 or contents.transposed(key)]
     if odd or model.checkpoint.config["model_type"] != contents.rest.config["model_type"]:
         raise QuantkitError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-ENGINES = {"transformers": "transformers", "vllm": "vLLM", "sglang": "SGLang"}
+ENGINES = {"transformers": "transformers", "vllm": "vLLM", "sglang": "SGLang", "exllamav3": "ExLlamaV3"}
 
 
 class QuantkitError(Exception):
@@ -22,6 +22,8 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 
 def grid_in_words(settings: dict[str, Any]) -> str:
     inputs = "" if settings["activations"] == "none" else f" with {settings['activations']} activations"
+    if settings["scheme"] == "exl3":
+        return f"a trellis of {settings['bits']} bit{'s' * (settings['bits'] != 1)}"
     if not settings["scheme"].startswith("w"):
         return settings["scheme"] + (inputs or ", weights only")
     group = "per channel" if settings["group_size"] == -1 else f"groups of {settings['group_size']}"

@@ -41,6 +41,9 @@ class Quantized:
         changed: list[Any] = [None if tensors[0] is None else change(*tensors) for tensors in fields]
         return Quantized(*changed)
 
+    def __len__(self) -> int:
+        return len(self.codes)
+
     def __getitem__(self, index: Any) -> "Quantized":
         """Some matrices of a stack, or some rows."""
         return self.combine(lambda tensor: tensor[index], self)
@@ -73,6 +76,12 @@ class Grid:
     shuffled: bool = False  # a group's columns are not adjacent. Only other tools make these
     inputs: "Grid | None" = None  # what an engine rounds the Linear's inputs to
     static: bool = False  # of inputs: their scale, or their unit, is calibrated and stored
+    codebook: str | None = None  # of a trellis, which has no levels or groups
+    half_bit: bool = False  # every other symbol of the trellis has one more bit. Only other tools make these
+
+    @property
+    def rate(self) -> float:
+        return self.bits + 0.5 if self.half_bit else self.bits
 
     @property
     def levels(self) -> Levels:
@@ -86,7 +95,7 @@ class Grid:
 
     @property
     def is_weight_only_int(self) -> bool:
-        return not self.floating and self.inputs is None
+        return not (self.floating or self.inputs or self.codebook)
 
     @property
     def has_static_inputs(self) -> bool:

@@ -28,7 +28,7 @@ def inspect(model: str | Path, *, trust_remote_code: bool = False) -> dict[str, 
     No layer's weights are read.
     """
     checkpoint = open_checkpoint(model)
-    contents = read_contents(checkpoint)
+    contents = read_contents(checkpoint, trust_remote_code)
     dense, format, grids = contents.dense(), contents.format or CompressedTensors(), contents.grids
     measured = sizes(checkpoint, contents)
     bits = measured.pop("bits_per_weight")

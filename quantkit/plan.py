@@ -14,6 +14,7 @@ from quantkit.errors import UnsupportedModel, some
 from quantkit.formats import coded_bytes, every_format, require_room
 from quantkit.formats.contents import Contents, read_contents
 from quantkit.formats.declaration import Declaration
+from quantkit.formats.exl3 import DENSE
 from quantkit.formats.format import Format
 from quantkit.hardware import calibration_dtype
 from quantkit.model import gpt2
@@ -26,8 +27,10 @@ from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 from quantkit.processors import Treatment
 from quantkit.recipe import DataOptions, Recipe
-from quantkit.schemes import ENGINE_GROUPS
-from quantkit.tables import Tables, plan_tables, stored_tables
+from quantkit.schemes import ENGINE_GROUPS, TRELLIS
+from quantkit.tables import Tables, plan_tables, stored_tables, with_head
+
+HEAD_BITS = 6
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Plan:
     verdicts: dict[str, engines.Verdict]
     configs: dict[str, Any]  # of the result, by file name
     tables: Tables
+    trial: bool = False  # only its errors are wanted, not its codes
 
     @property
     def model(self) -> StreamedModel:
@@ -75,6 +79,8 @@ class Plan:
         in_tables = sum(prod(table.shape) for table in self.tables.every)
         weights = in_tables + sum(entry.numel for entry in others.values())
         output = sum(entry.nbytes for entry in others.values()) - sum(entry.nbytes for entry in replaced) + packed
+        biases = filter(None, (others.get(f"{key}.bias") for key in self.declaration.shapes))
+        output += sum(self.format.bias(entry).nbytes - entry.nbytes for entry in biases)
         quantized = in_tables + sum(entry.numel for entry in replaced)
         return {
             "source_bytes": sum(shard.stat().st_size for shard in self.model.checkpoint.shards),
@@ -116,7 +122,8 @@ def stream(checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool
 
 
 def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Plan:
-    contents, format = read_contents(engines.unguarded(source)), every_format(recipe.engine)[recipe.format]
+    contents = read_contents(engines.unguarded(source), trust_remote_code)
+    format = every_format(recipe.engine)[recipe.format]
     model = stream(contents.dense(), device, trust_remote_code)
     notes = [gpt2.NOTE] if source.config["model_type"] == "gpt2" else []
     if contents.linears:
@@ -138,11 +145,13 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     if recipe.group_size is None and group_size not in (None, ENGINE_GROUPS[0]):
         notes.append(f"The group size is {group_size}, because 128 does not divide the model's widths.")
     solved = {treatment.method for treatment in treatments.values() if not treatment.rounds_to_nearest}
-    effort = (recipe.effort or ("balanced" if "gptq" in solved else "fast")) if solved else "fast"
+    effort = (recipe.effort or ("balanced" if solved - {"awq"} else "fast")) if solved else "fast"
     settled: dict[str, Any] = {"group_size": group_size, "effort": effort}
     if not solved and recipe.effort not in (None, "fast"):
         notes.append(f"{recipe.method} is the same at every effort.")
 
+    if recipe.method == TRELLIS:
+        settled |= {"codebook": next(iter(grids.values())).codebook, "head_bits": recipe.head_bits or HEAD_BITS}
     if embeddings := recipe.embeddings:
         method = embeddings.method or ("gptq" if solved else "rtn")
         settled["embeddings"] = embeddings = embeddings.model_copy(update={"method": method})
@@ -165,7 +174,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     # Unasked, rotation must cost no bytes, leave skipped tensors and routers alone, and gain more than re-rounding
     # the head loses.
     free = (
-        not (model.tied or model.experts)
+        not (model.tied or model.experts or recipe.method == TRELLIS)
         and len(treatments) == len(shapes)
         and min(t.grid.bits for t in treatments.values()) < 6
     )
@@ -183,7 +192,12 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     if embeddings:
         dense = Contents(model.checkpoint)
         tables = plan_tables(model, dense, format, embeddings, recipe.engine, trust_remote_code, recipe.signed_scales)
-        declaration = replace(declaration, tables=tables.every)
+    if (head_bits := settled.get("head_bits", DENSE)) != DENSE:
+        tables = with_head(
+            tables, model, format, replace(next(iter(grids.values())), bits=head_bits), trust_remote_code
+        )
+    calibration = (len(sample.rows), max(map(len, sample.rows))) if sample else ()
+    declaration = replace(declaration, tables=tables.every, calibration=calibration)
     verdicts = engines.verdicts(declaration, format)
     configs = engines.guarded_configs(declaration, format, verdicts, recipe.engine)
     configs[CONFIG], recipe = tables.config(configs[CONFIG]), recipe.model_copy(update=settled)

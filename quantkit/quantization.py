@@ -99,7 +99,7 @@ def _run(plan: Plan, max_memory: float | None, strict: bool, progress: Progress,
         )
     work.flush()
     progress.stage("Quantizing", len(plan.trees), len(plan.trees))
-    tables.write(plan.tables, work, hessian, progress)
+    tables.write(plan.tables, work, hessian, plan.recipe.seed, progress)
     work.flush(everything=True)
     rows = work.modules()
     modules, fallbacks = (

@@ -6,13 +6,23 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from quantkit.errors import QuantkitError, gist
-from quantkit.schemes import PER_CHANNEL, SCHEMES
+from quantkit.schemes import PER_CHANNEL, SCHEMES, TRELLIS
 
 CONFIGS = Path(__file__).parent / "configs"
 _OF_SCHEME = ("activations", "scale_format", "group_size", "symmetric")  # settings that another scheme does not inherit
+_AMOUNTS = ("bits", "target_bits", "target_size")
 SPAN = re.compile(r"(?P<first>-?\d+)(?P<range>\s*-\s*(?P<last>-?\d+)?)?")
 
 
@@ -20,6 +30,12 @@ def _group_holds_weights(size: int) -> int:
     if size < 2 and size != PER_CHANNEL:
         raise ValueError("Use a size such as 32, 64 or 128, or -1 for one group for each channel")
     return size
+
+
+def _whole(bits: Any) -> Any:
+    if isinstance(bits, float) and bits % 1:
+        raise ValueError("For an average, use --target-bits")
+    return bits
 
 
 def _listed(value: Any) -> Any:
@@ -38,13 +54,13 @@ def _plain(name: Any) -> str:
     return str(name).strip().lower().replace("_", "-")
 
 
-FormatName = Literal["compressed-tensors", "gptq", "gptq-v2", "awq", "fp8", "mxfp4", "modelopt"]
-Method = Literal["gptq", "awq", "rtn", "fp8"]
+FormatName = Literal["compressed-tensors", "gptq", "gptq-v2", "awq", "fp8", "mxfp4", "modelopt", "exl3"]
+Method = Literal["gptq", "awq", "rtn", "fp8", "exl3"]
 Activations = Annotated[Literal["dynamic", "static", "none"], BeforeValidator(_plain)]
 ScaleFormat = Annotated[Literal["float", "ue8m0"], BeforeValidator(_plain)]
-Engine = Annotated[Literal["transformers", "vllm", "sglang"], BeforeValidator(_plain)]
+Engine = Annotated[Literal["transformers", "vllm", "sglang", "exllamav3"], BeforeValidator(_plain)]
 Effort = Literal["fast", "balanced", "best"]
-Bits = Annotated[int, Field(ge=2, le=8)]
+Bits = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=8)]  # only a trellis can have 1
 GroupSize = Annotated[
     int, BeforeValidator(lambda size: PER_CHANNEL if size == "channel" else size), AfterValidator(_group_holds_weights)
 ]
@@ -102,7 +118,7 @@ class TableOptions(Settings):
 
     part: Annotated[Literal["input", "output", "both"], BeforeValidator(_plain)] = "both"
     scheme: Literal["fp8"] | None = None
-    bits: Bits = 8
+    bits: int = Field(8, ge=2, le=8)
     group_size: GroupSize | None = None
     method: Annotated[Literal["gptq", "rtn"], BeforeValidator(_plain)] | None = None
 
@@ -144,6 +160,10 @@ class Recipe(DataOptions):
     group_size: GroupSize | None = None
     symmetric: bool = True
     signed_scales: bool = True
+    codebook: Annotated[Literal["mul1", "mcg", "3inst"], BeforeValidator(_plain)] | None = None
+    head_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 16] | None = None
+    target_bits: float | None = Field(None, gt=0)
+    target_size: Annotated[ByteSize, Field(gt=0)] | None = None
     damping: float | None = Field(None, ge=0, le=1)
     rotate: bool | None = None
     seed: int = Field(0, ge=0)
@@ -152,7 +172,15 @@ class Recipe(DataOptions):
 
     @property
     def label(self) -> str:
+        if self.target_size:
+            return self.target_size.human_readable(decimal=True)
+        if self.target_bits or self.scheme == TRELLIS:
+            return f"{self.target_bits or self.bits:g}bpw"
         return f"{self.scheme}{'a16' * (self.activations == 'none')}" if self.scheme else f"w{self.bits}a16"
+
+    @property
+    def has_target(self) -> bool:
+        return bool(self.target_bits or self.target_size)
 
 
 class ConvertOptions(Settings):
@@ -185,7 +213,13 @@ def validate(kind: type[Options], settings: dict[str, Any]) -> Options:
 def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
     """The recipe from a YAML file or a recipe's name, with `options` taking precedence."""
     given = {key: value for key, value in options.items() if value is not None}
-    saved, given = _expand_scheme(_read(source) if source else {}), _expand_scheme(given)
+    saved = _read(source) if source else {}
+    for each in (saved, given):
+        if len(amounts := [key for key in _AMOUNTS if each.get(key) is not None]) > 1:
+            raise QuantkitError(f"{' and '.join(amounts)} contradict each other. Give only one of them.")
+    if given.keys() & {*_AMOUNTS}:
+        saved = {key: value for key, value in saved.items() if key not in _AMOUNTS[1:]}
+    saved, given = _expand_scheme(saved), _expand_scheme(given)
     if given.get("scheme", saved.get("scheme")) != saved.get("scheme"):
         saved = {key: value for key, value in saved.items() if key not in _OF_SCHEME}
     settings = _with_embeddings(saved | given)
@@ -193,7 +227,21 @@ def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
     usual = usual or ("fp8" if settings.get("method") == "fp8" else None)
     if usual and "scheme" not in settings and settings.get("bits") in (None, SCHEMES[usual][0].bits):
         settings = _expand_scheme(settings | {"scheme": usual})
-    return validate(Recipe, settings)
+    return validate(Recipe, _with_trellis(settings))
+
+
+def _with_trellis(settings: dict[str, Any]) -> dict[str, Any]:
+    """exl3 is a method, a scheme and a format, and each implies the others."""
+    implied = dict.fromkeys(("method", "scheme", "format"), TRELLIS)
+    if all(_plain(settings.get(key)) != TRELLIS for key in implied):
+        for key in (key for key in ("codebook", "head_bits") if settings.get(key) is not None):
+            raise QuantkitError(f"{key} is for --method exl3.{' Use --embedding-bits.' * (key == 'head_bits')}")
+        return settings
+    if isinstance(tables := settings.get("embeddings"), dict):
+        if _plain(tables.get("part", "input")) != "input":
+            raise QuantkitError("With exl3, the embedding options are for the table alone. The head has --head-bits.")
+        settings = settings | {"embeddings": tables | {"part": "input"}}
+    return implied | {key: value for key, value in settings.items() if value is not None}
 
 
 def _with_embeddings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -242,6 +290,8 @@ def _expand_scheme(settings: dict[str, Any]) -> dict[str, Any]:
     name: str | None = _plain(scheme)
     if match := re.fullmatch(r"w([2-8])a16", str(name)):
         name, implied = None, dict[str, Any](bits=int(match[1]))
+    elif name == TRELLIS:
+        implied = {}
     elif (name := re.sub("-?a16$", "", str(name))) in SCHEMES:
         implied = {"bits": SCHEMES[name][0].bits} | ({} if name == _plain(scheme) else {"activations": "none"})
     else:

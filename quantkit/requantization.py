@@ -50,7 +50,7 @@ def requantize_embeddings(
     default = f"{source.name.rpartition('/')[2]}-{options.label}"
 
     def prepare() -> Job:
-        contents = read_contents(engines.unguarded(source))
+        contents = read_contents(engines.unguarded(source), trust_remote_code)
         if not (contents.format and contents.linears):
             raise QuantkitError(f"{source.name} is not quantized. Use `quantkit quantize` with --embedding-bits.")
         streamed = StreamedModel(contents.dense(), target, calibration_dtype(target), trust_remote_code)
@@ -123,6 +123,6 @@ def _run(
     hessian = None
     if sample and looper.needs_states(tables, work):
         hessian = looper.run_to_head(model, work, sample.rows, max_memory, progress)
-    looper.write(tables, work, hessian, progress)
+    looper.write(tables, work, hessian, 0, progress)
     work.flush(everything=True)
     return {"tables": work.modules()}

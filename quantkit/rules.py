@@ -17,11 +17,13 @@ from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree, with_seconds
 from quantkit.processors import Treatment
 from quantkit.recipe import SPAN, Recipe, Rule
-from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, choices, chooses_group_size, name_of
+from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, TRELLIS, choices, chooses_group_size, name_of
 from quantkit.schemes import settings as settings_of
 
 SKIPPED = "skipped by a rule"
-_SETTINGS = {"method", "scheme", "activations", "scale_format", "bits", "group_size", "symmetric", "signed_scales"}
+_SETTINGS = {
+    "method", "scheme", "activations", "scale_format", "bits", "group_size", "symmetric", "signed_scales", "codebook",
+}  # fmt: skip
 
 
 def assign(
@@ -65,7 +67,7 @@ def assign(
                 f"({widths[key]}). Skip it with a rule, or use another scheme."
             )
     for index, tree in enumerate(trees):
-        for names in _fused(tree):
+        for names in _fused(tree) if recipe.method != TRELLIS else ():  # ExLlamaV3 joins only what is alike
             _check_fused([model.parts(index, name)[0].key for name in names], treatments)
         for group in (group for group in tree.groups if group.experts):
             names = [each.first for each in with_seconds([group])]

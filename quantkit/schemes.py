@@ -11,6 +11,7 @@ from quantkit.errors import QuantkitError
 from quantkit.grids import Grid
 
 PER_CHANNEL = -1
+TRELLIS = "exl3"  # the name of a scheme, and of its one method and its one format
 ENGINE_GROUPS = (128, 64, 32)  # of integers
 _INT8, _FP8 = Grid(8, None), Grid(8, None, floating=True)
 _MXFP8, _MXFP4 = (Grid(bits, 32, floating=True, scale_format="ue8m0") for bits in (8, 4))
@@ -19,7 +20,7 @@ FP8_CACHE = replace(_FP8, block_rows=None, static=True)
 _FP8_INPUTS = {"dynamic": _FP8, "static": FP8_CACHE, "none": None}
 
 # The grid of each scheme's weights, and those that its inputs may have, the usual one first. Of the integer schemes
-# with 16-bit inputs there is only the one entry, whose bits are the recipe's.
+# with 16-bit inputs there is only the one entry. Its bits, and those of the trellis, are the recipe's.
 SCHEMES: dict[str | None, tuple[Grid, dict[str, Grid | None]]] = {
     None: (Grid(4, None), {"none": None}),
     "w8a8": (_INT8, {"dynamic": _INT8}),
@@ -33,6 +34,7 @@ SCHEMES: dict[str | None, tuple[Grid, dict[str, Grid | None]]] = {
     "mxfp8": (_MXFP8, {"dynamic": _MXFP8, "none": None}),
     "mxfp4": (_MXFP4, {"dynamic": _MXFP4, "none": None}),
     "nvfp4": (_NVFP4, {"static": replace(_NVFP4, static=True), "none": None}),
+    TRELLIS: (Grid(4, None, dtype=torch.float16, codebook="mul1"), {"none": None}),
 }
 
 
@@ -53,11 +55,15 @@ def choices(given: dict[str, Any], dtype: torch.dtype) -> list[Grid]:
     size = grid.group_size if size is None else None if size == PER_CHANNEL else size
     if given["method"] == "fp8" and not grid.is_fp8:
         raise QuantkitError(f"The method fp8 makes fp8, fp8-tensor, fp8-block or mxfp8. For {name}, use rtn.")
-    if given["scheme"] and given["bits"] != grid.bits:
+    if (given["method"] == TRELLIS) != (name == TRELLIS):
+        raise QuantkitError(f"The method {given['method']} cannot make {name}. exl3 is a method and its own scheme.")
+    if given["bits"] < 2 and not grid.codebook:
+        raise QuantkitError("bits cannot be 1, but with --method exl3. Use 2 to 8.")
+    if given["scheme"] and given["bits"] != grid.bits and not grid.codebook:
         raise QuantkitError(f"The scheme {name} contradicts bits {given['bits']}. Give only one of them.")
     if given["scheme"] and not given["symmetric"]:
         raise QuantkitError(f"The scheme {name} is always symmetric. Leave out --asymmetric.")
-    if grid.floating and size != grid.group_size:
+    if (grid.floating or grid.codebook) and size != grid.group_size:
         hint = "The scheme fp8-block has blocks of 128." if grid.is_fp8 and size == 128 else "Leave it out."
         raise QuantkitError(f"The scheme {name} cannot have the group size {given['group_size']}. {hint}")
     if activations not in (None, *inputs):
@@ -65,6 +71,8 @@ def choices(given: dict[str, Any], dtype: torch.dtype) -> list[Grid]:
         raise QuantkitError(f"The activations of {name} are {' or '.join(inputs)}, not {activations}.{hint}")
     if scale_format not in (None, grid.scale_format) and not (grid.is_fp8 and grid.scale_format == "float"):
         raise QuantkitError(f"--scale-format is for fp8, fp8-tensor and fp8-block. The scheme {name} has its own.")
+    if grid.codebook:
+        return [replace(grid, bits=given["bits"], codebook=given["codebook"] or grid.codebook)]
     grid = replace(
         grid,
         bits=given["bits"],
@@ -78,6 +86,8 @@ def choices(given: dict[str, Any], dtype: torch.dtype) -> list[Grid]:
 
 
 def name_of(grid: Grid) -> str:
+    if grid.codebook:
+        return TRELLIS
     if not grid.floating:
         return f"w{grid.bits}a{grid.inputs.bits if grid.inputs else 16}"
     if grid.block_rows == 1 and grid.group_size and grid.scale_format != "float":
@@ -89,7 +99,7 @@ def settings(grid: Grid) -> dict[str, Any]:
     """As a recipe would say it."""
     return {
         "scheme": name_of(grid),
-        "bits": grid.bits,
+        "bits": grid.rate,
         "group_size": grid.group_size or PER_CHANNEL,
         "symmetric": grid.symmetric,
         "activations": "none" if grid.inputs is None else "static" if grid.inputs.static else "dynamic",

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from quantkit import rules
+from quantkit.errors import QuantkitError
 from quantkit.formats.compressed_tensors import CompressedTensors
 from quantkit.formats.contents import Coded, Contents
 from quantkit.formats.format import KEY, Config, Format
@@ -17,7 +18,7 @@ from quantkit.model.ends import End, ends_of, share_weight, untied, untied_copie
 from quantkit.model.shards import Entry, in_shards
 from quantkit.model.stream import StreamedModel
 from quantkit.recipe import TableOptions
-from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, named, settings
+from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, TRELLIS, named, settings
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,12 @@ class Task:
     """A table to write."""
 
     table: Table
-    method: str  # gptq or rtn, or "copy" for one that has its codes already
+    method: str  # gptq, rtn or exl3, or "copy" for one that has its codes already
     coded: Coded | None = None
+
+    @property
+    def calibrated(self) -> bool:
+        return self.method in ("gptq", TRELLIS)
 
     def describe(self) -> dict[str, Any]:
         return describe(self.table) | {"method": self.method}
@@ -49,7 +54,7 @@ class Tables:
 
     @property
     def calibrated(self) -> bool:
-        return any(task.method == "gptq" for task in self.tasks)
+        return any(task.calibrated for task in self.tasks)
 
     @property
     def nbytes(self) -> int:
@@ -145,6 +150,28 @@ def plan_tables(
     tables = Tables(tasks, kept, written | contents.borrowers, added, unties, notes)
     notes += _notes(tables, shared, options, format)
     return tables
+
+
+def with_head(tables: Tables, model: StreamedModel, format: Format, grid: Grid, trust_remote_code: bool) -> Tables:
+    """And with the head as a trellis, which no table can be tied to."""
+    ends = ends_of(model)
+    if len(ends) < 2 or not isinstance(model.head, nn.Linear):
+        raise QuantkitError("This model's head is not a Linear that is stored as such. Add --head-bits 16.")
+    head, added = ends[1], tables.added | (untied_copies(model, trust_remote_code) if model.tied else {})
+    dropped, table = tables.dropped | {head.key}, Table((head,), format.codec(grid), head.weight.shape)
+    added = {name: entry for name, entry in added.items() if name.removesuffix(".weight") not in dropped}
+    if bias := (model.checkpoint.tensors | added).get(f"{head.key}.bias"):
+        added[f"{head.key}.bias"] = format.bias(bias)
+    note = f"The head is tied to the table, and is now stored apart, in {table.nbytes / 1e6:,.1f} MB."
+    notes = [note + " With --head-bits 16 it stays tied." * (not tables.tasks)] * model.tied
+    return Tables(
+        [*tables.tasks, Task(table, TRELLIS)],
+        [],
+        dropped,
+        added,
+        model.tied,
+        tables.notes[-1:] * bool(tables.tasks) + notes,
+    )
 
 
 def _grid(options: TableOptions, end: End, model: StreamedModel, signed_scales: bool) -> Grid:

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 _DATA = "Data"
 FORMATS = "compressed-tensors, gptq, gptq-v2, awq, fp8, mxfp4, modelopt"
-ENGINE = "transformers, vllm or sglang: stop unless it loads the result."
+ENGINE = "transformers, vllm, sglang or exllamav3: stop unless it loads the result."
 
 Model = Annotated[str, Argument(help="A model's folder or hub id.", metavar="MODEL", show_default=False)]
 Dataset = Annotated[

@@ -21,7 +21,8 @@ def command(
     model: options.Model,
     output: Annotated[Path | None, Option("--output", "-o", help="Default: NAME-SCHEME-METHOD, here.")] = None,
     method: Annotated[
-        str | None, Option(help="gptq (default), awq, rtn, or fp8, which is rtn for FP8.", rich_help_panel=_RECIPE)
+        str | None,
+        Option(help="gptq (default), awq, rtn, fp8 (rtn for FP8), or exl3 (a trellis).", rich_help_panel=_RECIPE),
     ] = None,
     effort: Annotated[
         str | None, Option(help="fast, balanced or best. Default: balanced; fast for awq.", rich_help_panel=_RECIPE)
@@ -36,7 +37,21 @@ def command(
     kv_cache: Annotated[
         str | None, Option(help="fp8: calibrate scales for a quantized cache.", rich_help_panel=_RECIPE)
     ] = None,
-    bits: Annotated[int | None, Option(help="2 to 8. Default: 4.", rich_help_panel=_RECIPE)] = None,
+    bits: Annotated[
+        float | None, Option(help="2 to 8, or 1 for exl3. Default: 4.", metavar="INTEGER", rich_help_panel=_RECIPE)
+    ] = None,
+    target_bits: Annotated[
+        float | None, Option(help="Mix widths, to at most this many bits for each weight.", rich_help_panel=_RECIPE)
+    ] = None,
+    target_size: Annotated[
+        str | None, Option(help="Mix widths, to a folder of at most this size: 12GB, 800MiB.", rich_help_panel=_RECIPE)
+    ] = None,
+    codebook: Annotated[
+        str | None, Option(help="Of exl3: mul1 (default), mcg or 3inst.", rich_help_panel=_RECIPE)
+    ] = None,
+    head_bits: Annotated[
+        int | None, Option(help="Of exl3: 1 to 8, or 16 for a dense head. Default: 6.", rich_help_panel=_RECIPE)
+    ] = None,
     group_size: Annotated[
         int | None,
         Option(help="Weights for each scale; -1 for per channel. Default: 128, 64 or 32.", rich_help_panel=_RECIPE),
@@ -51,7 +66,7 @@ def command(
         ),
     ] = None,
     format: Annotated[
-        str | None, Option(help=f"{options.FORMATS}. Default: the first.", rich_help_panel=_RECIPE)
+        str | None, Option(help=f"{options.FORMATS}, exl3. Default: the first.", rich_help_panel=_RECIPE)
     ] = None,
     engine: Annotated[
         str | None,
@@ -105,7 +120,7 @@ def _sizes(report: dict[str, Any]) -> str:
 class _Display(display.Bar):
     def planned(self, summary: dict[str, Any]) -> None:
         recipe, self._layers = summary["recipe"], summary["layers"]
-        effort = f" at effort {recipe['effort']}" if {"gptq", "awq"} & {*summary["methods"]} else ""
+        effort = f" at effort {recipe['effort']}" if {"gptq", "awq", "exl3"} & {*summary["methods"]} else ""
         method = f"{' and '.join(summary['methods'])}{effort}{', rotated' * recipe['rotate']}"
         facts = [
             ("Model", f"{summary['model']}: {summary['layers']} layers, {summary['linears']} Linears to quantize"),

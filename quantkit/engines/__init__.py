@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from quantkit.engines import servers, tables, transformers
+from quantkit.engines import exllama, servers, tables, transformers
 from quantkit.engines.verdict import Verdict
 from quantkit.errors import ENGINES, QuantkitError
 from quantkit.formats import own
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import KEY, Config, Format
 from quantkit.model.checkpoint import CONFIG, Checkpoint
+from quantkit.schemes import TRELLIS
 
 # Keys of the config that only one engine reads, with values on which it stops.
 _STOPS = {
@@ -22,10 +23,12 @@ _UNKNOWN = "NotForEngines"  # checkpoints of 0.3.0 stop both servers with this e
 
 
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
+    if format.name == TRELLIS:
+        return exllama.verdicts(declaration)
     if declaration.shapes:
         found = {"transformers": transformers.verdict(declaration, format)} | servers.verdicts(declaration, format)
     else:  # nothing is known of the layers
-        found = dict.fromkeys(ENGINES, Verdict(None))
+        found = dict.fromkeys(_STOPS, Verdict(None))
     return {name: tables.amended(name, verdict, declaration, format) for name, verdict in found.items()}
 
 
@@ -42,6 +45,8 @@ def with_earlier_stops(found: dict[str, Verdict], config: Config) -> dict[str, V
 
 def guarded(config: Config, found: dict[str, Verdict], engine: str | None) -> Config:
     """The result's config, changed to turn silent failures into errors."""
+    if engine and engine not in found:
+        raise QuantkitError(f"{ENGINES[engine]} runs only what --method exl3 makes.")
     if engine and found[engine].loads is False:
         raise QuantkitError(f"{ENGINES[engine]} would not load the result: {found[engine].reason}.")
     config = {key: value for key, value in config.items() if not (isinstance(value, str) and _TABLE in value)}
@@ -57,7 +62,7 @@ def guarded_configs(
     """The config files of a result that is declared afresh."""
     config = guarded(declaration.model.checkpoint.config, found, engine)
     declared = own.with_tables(format, format.config(declaration), declaration)
-    return {CONFIG: config | {KEY: declared}} | own.side_files(format, declared)
+    return {CONFIG: config | {KEY: declared}} | own.side_files(format, declared, declaration)
 
 
 def unguarded(checkpoint: Checkpoint) -> Checkpoint:

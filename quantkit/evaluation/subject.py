@@ -22,7 +22,7 @@ class Subject:
     def __init__(self, name: str, checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool) -> None:
         self.name, self.folder, self.device, self.trust_remote_code = name, checkpoint.folder, device, trust_remote_code
         with self.blamed():
-            self._contents = contents = read_contents(checkpoint)
+            self._contents = contents = read_contents(checkpoint, trust_remote_code)
         rounds = {"activations": any(grid.inputs for grid in contents.grids.values()), "cache": contents.cache}
         simulated = [kind for kind, declared in rounds.items() if declared]
         self.result: dict[str, Any] = {"model": name, **sizes(checkpoint, contents), "simulated": simulated}

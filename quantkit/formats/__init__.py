@@ -5,6 +5,7 @@ from collections import Counter
 from quantkit.errors import QuantkitError
 from quantkit.formats.compressed_tensors import CompressedTensors
 from quantkit.formats.declaration import Declaration
+from quantkit.formats.exl3 import Exl3
 from quantkit.formats.format import Format
 from quantkit.formats.fp8 import Fp8
 from quantkit.formats.gptq import Awq, Gptq
@@ -13,7 +14,7 @@ from quantkit.formats.mxfp4 import Mxfp4
 
 
 def every_format(engine: str | None = None) -> dict[str, Format]:
-    formats = CompressedTensors(), Gptq(1), Gptq(2), Awq(), Fp8(engine), Mxfp4(), ModelOpt()
+    formats = CompressedTensors(), Gptq(1), Gptq(2), Awq(), Fp8(engine), Mxfp4(), ModelOpt(), Exl3()
     return {each.name: each for each in formats}
 
 
@@ -28,4 +29,5 @@ def require_room(format: Format, declaration: Declaration, *also: str) -> None:
     """Refuse a format that cannot hold the model, naming those that can and those in `also`."""
     if reason := format.objection(declaration):
         able = [name for name, other in every_format().items() if not other.objection(declaration)] + [*also]
-        raise QuantkitError(f"The format {format.name} cannot hold {reason}. Use --format {' or '.join(able)}.")
+        advice = f" Use --format {' or '.join(able)}." * bool(able)
+        raise QuantkitError(f"The format {format.name} cannot hold {reason}.{advice}")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,22 +13,24 @@ from quantkit.grids import Grid, Quantized
 from quantkit.kernels.levels import FP8, from_e2m1, to_e2m1
 from quantkit.kernels.twins import unpack
 from quantkit.model.shards import Entry
+from quantkit.trellis import Trellis
 
 Shape = tuple[int, ...]  # rows and columns. A stack of matrices, which is only ever read, has more before them
+Weight = TypeVar("Weight", Quantized, Trellis)
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(Generic[Weight]):
     """All that a format stores of a Linear but its bias."""
 
-    weight: Quantized
+    weight: Weight
     input_scale: Tensor | None = None  # it multiplies, however it is stored
     input_zero: Tensor | None = None
     groups: Tensor | None = None  # each column's, if they are shuffled
 
     def dequantize(self) -> Tensor:
         weight = self.weight
-        if self.groups is not None:
+        if self.groups is not None and isinstance(weight, Quantized):
             zeros = None if weight.zeros is None else weight.zeros[:, self.groups]
             weight = replace(weight, scales=weight.scales[:, self.groups], zeros=zeros)
         return weight.dequantize()

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,14 +19,17 @@ from quantkit.formats.gptq import CODES
 from quantkit.formats.table import is_transposed_table
 from quantkit.grids import Grid
 from quantkit.kernels.levels import FP8
+from quantkit.kernels.trellis.rings import padded
 from quantkit.model.checkpoint import CONFIG, Checkpoint, read_json
 from quantkit.model.shards import Derived, Entry, require_finite
+from quantkit.model.stream import StreamedModel
+from quantkit.trellis import Trellis
 
 # Files in which older tools keep the config, and the method that each implies.
 SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", modelopt.SIDE_FILE: "modelopt"}
 _KEYS = (KEY, "compression_config")
 _CACHE_SCALE = re.compile(r"(.*?)(?:\.\w+_proj)?\.([kv])_scale")
-_OF_CODES = re.compile(r"(.*)\.(weight_(packed|scale\w*|global_scale|shape)|qweight|qzeros)")
+_OF_CODES = re.compile(r"(.*)\.(weight_(packed|scale\w*|global_scale|shape)|qweight|qzeros|suh|svh)")
 _IN_LAYERS = re.compile(r"\.\d+(\.|$)")
 _ALIKE = ((torch.int8, torch.uint8), (torch.int32, torch.int64))  # as stored, and as we would store it
 _UNUSED = ("weight_zero_point", "input_zero_point", "input_scale", "input_global_scale")  # tools leave these behind
@@ -47,8 +51,10 @@ class Coded:
         if groups is not None and not ((groups >= 0) & (groups < count)).all():
             raise QuantkitError(f"{self.module}.{codec.groups} names groups outside the {count} that have scales.")
         linear = codec.decode(tensors, self.shape)
-        weight = linear.weight
-        numbers = {codec.codes: weight.codes, codec.scale: weight.scales, codec.unit: weight.units}
+        if isinstance(weight := linear.weight, Trellis):
+            numbers = {codec.scale: weight.outputs, codec.unit: weight.inputs}
+        else:
+            numbers = {codec.codes: weight.codes, codec.scale: weight.scales, codec.unit: weight.units}
         require_finite({f"{self.module}.{leaf}": tensor for leaf, tensor in numbers.items() if tensor is not None})
         return linear
 
@@ -104,7 +110,7 @@ def sizes(checkpoint: Checkpoint, contents: Contents) -> dict[str, Any]:
     return {"bytes": size, "weights": weights, "bits_per_weight": bits, "bits_per_weight_overall": overall}
 
 
-def read_contents(checkpoint: Checkpoint) -> Contents:
+def read_contents(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Contents:
     """Checks that every quantized Linear has all its tensors, in the shapes that the config implies."""
     declared, config = _declared(checkpoint)
     if not declared:
@@ -143,7 +149,23 @@ def read_contents(checkpoint: Checkpoint) -> Contents:
         for kind in {"k", "v"} - pair.keys():
             raise QuantkitError(f"{checkpoint.name} lacks {attention}.{kind}_scale. Copy the whole model again.")
     rest = replace(checkpoint, config=config, tensors=tensors)
-    return Contents(rest, format, linears, cache, dict(scales), declared, frozenset(tables), borrowers)
+    contents = Contents(rest, format, linears, cache, dict(scales), declared, frozenset(tables), borrowers)
+    return (
+        _unpadded(contents, trust_remote_code) if any(grid.codebook for grid in contents.grids.values()) else contents
+    )
+
+
+def _unpadded(contents: Contents, trust_remote_code: bool) -> Contents:
+    """With each trellis and its bias cut to the shape that the model has for it."""
+    shapes = StreamedModel(contents.dense(), torch.device("cpu"), torch.float32, trust_remote_code).stored_shapes()
+    linears, tensors = dict(contents.linears), dict(contents.rest.tensors)
+    for module, coded in contents.linears.items():
+        shape = shapes.get(f"{module}.weight", ())
+        if coded.codec.grid.codebook and tuple(map(padded, shape)) == coded.shape:
+            linears[module] = replace(coded, shape=shape)
+            if (bias := tensors.get(f"{module}.bias")) and bias.shape == coded.shape[:1]:
+                tensors[f"{module}.bias"] = Derived(shape[:1], bias.dtype, (bias,), itemgetter(slice(shape[0])))
+    return replace(contents, rest=replace(contents.rest, tensors=tensors), linears=linears)
 
 
 def _take_lent_scales(linears: dict[str, Coded], tensors: dict[str, Entry]) -> frozenset[str]:
@@ -171,7 +193,7 @@ def redeclared(checkpoint: Checkpoint, contents: Contents, declaration: Declarat
         config["text_config"] = changed(inner)
     if config == checkpoint.config or declared.get("quant_method") == own.METHOD:
         config[KEY] = declared
-    sides = (checkpoint.folder / name for name in own.side_files(contents.format, declared))
+    sides = (checkpoint.folder / name for name in own.side_files(contents.format, declared, declaration))
     return {CONFIG: config} | {
         path.name: contents.format.with_tables(read_json(path), declaration) for path in sides if path.is_file()
     }

@@ -55,6 +55,7 @@ class Declaration:
     shapes: dict[str, tuple[int, ...]]
     cache: bool
     tables: tuple[Table, ...] = ()  # the table of tokens and the head, if quantized. Nothing below considers them
+    calibration: tuple[int, ...] = ()  # its rows, and their length
 
     @property
     def new_tables(self) -> list[Table]:

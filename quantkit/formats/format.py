@@ -69,8 +69,12 @@ class Format(ABC):
     def as_scalar(self, scale: Tensor) -> Tensor:
         return scale.float().reshape(self.scalar)
 
-    def side_files(self, config: Config) -> dict[str, Config]:
+    def side_files(self, config: Config, declaration: Declaration) -> dict[str, Config]:
         return {}
+
+    def bias(self, entry: Entry) -> Entry:
+        """That of a quantized Linear, as it is stored."""
+        return entry
 
     def multiples(self, grid: Grid) -> tuple[int, int]:
         """What a Linear's rows and columns must be multiples of."""

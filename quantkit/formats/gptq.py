@@ -174,7 +174,7 @@ class Gptq(Format):
                     declared["modules_in_block_to_quantize"] = [*listed, name]  # vLLM looks for it there too
         return declared
 
-    def side_files(self, config: Config) -> dict[str, Config]:
+    def side_files(self, config: Config, declaration: Declaration) -> dict[str, Config]:
         return {"quantize_config.json": config}
 
     def reads(self, declared: Config) -> bool:

@@ -57,7 +57,7 @@ class ModelOpt(Format):
             **({"kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False}} if declaration.cache else {}),
         }
 
-    def side_files(self, config: Config) -> dict[str, Config]:
+    def side_files(self, config: Config, declaration: Declaration) -> dict[str, Config]:
         older: Config = {key: config[key] for key in ("quant_algo", "group_size") if key in config}
         older |= {"kv_cache_quant_algo": "FP8" if "kv_cache_scheme" in config else None}
         return {SIDE_FILE: {"quantization": older | {"exclude_modules": config["ignore"]}}}

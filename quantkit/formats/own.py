@@ -22,9 +22,9 @@ def with_tables(format: Format, declared: Config, declaration: Declaration) -> C
     return {"quant_method": METHOD, "layers": declared, "tables": groups} if groups else declared
 
 
-def side_files(format: Format, declared: Config) -> dict[str, Config]:
+def side_files(format: Format, declared: Config, declaration: Declaration) -> dict[str, Config]:
     """A loader that found the format's own would not look further."""
-    return {} if declared.get("quant_method") == METHOD else format.side_files(declared)
+    return {} if declared.get("quant_method") == METHOD else format.side_files(declared, declaration)
 
 
 def unwrapped(declared: Config) -> tuple[Config, Config]:

@@ -41,7 +41,8 @@ class Generator:
 
     def __init__(self, model: str | Path, trust_remote_code: bool, max_length: int | None = None) -> None:
         checkpoint = open_checkpoint(model)
-        empty = StreamedModel(read_contents(checkpoint).dense(), torch.device("cpu"), torch.float32, trust_remote_code)
+        dense = read_contents(checkpoint, trust_remote_code).dense()
+        empty = StreamedModel(dense, torch.device("cpu"), torch.float32, trust_remote_code)
         self.name, self._folder, self._trust_remote_code = checkpoint.name, checkpoint.folder, trust_remote_code
         self.max_length = min(filter(None, (empty.positions, max_length)), default=None)
         self._encoder = Encoder(checkpoint.folder, empty.vocabulary, trust_remote_code)

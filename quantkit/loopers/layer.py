@@ -17,6 +17,7 @@ from quantkit.plan import Plan
 from quantkit.processors import ROUNDED, Problem, Solution, Treatment
 from quantkit.processors.awq import awq
 from quantkit.processors.drift import Drift, most_strength
+from quantkit.processors.exl3 import exl3
 from quantkit.processors.folding import storable
 from quantkit.processors.gptq import gptq
 from quantkit.processors.rtn import rtn
@@ -53,7 +54,7 @@ class Decoded:
 
 
 def matrices(chunks: list[Solution]) -> list[tuple[Solution, int]]:
-    return [(solution, place) for solution in chunks for place in range(len(solution.quantized.codes))]
+    return [(solution, place) for solution in chunks for place in range(len(solution.quantized))]
 
 
 def _energies(solution: Solution, target: Tensor, hessian: Tensor | None) -> Tensor:
@@ -106,11 +107,12 @@ class Layer:
         return [slice(start + p.rows.start, start + p.rows[-1] + 1, p.rows.step) for start, p in parts if not p.matrix]
 
     def _absorber(self, group: InputGroup) -> Absorber | None:
-        """FP8 errs in proportion to each number, so factors gain it nothing. Shared scales take in none."""
-        absorber = group.absorber
+        """FP8 errs in proportion to each number, so factors gain it nothing. Shared scales take in none. A trellis has
+        scales of its own for the inputs."""
+        absorber, grid = group.absorber, self.treatment(group.first).grid
         if absorber and absorber.kind == "rows" and self.treatment(absorber.module).grid.block_rows != 1:
             return None
-        return None if self.treatment(group.first).grid.is_fp8 else absorber
+        return None if grid.is_fp8 or grid.codebook else absorber
 
     def balances_inputs(self, group: InputGroup) -> bool:
         return bool(self._absorber(group) and self.treatment(group.first).grid.inputs)
@@ -161,6 +163,8 @@ class Layer:
             inputs.sample,
             self._linears(group),
         )
+        if treatment.grid.codebook:
+            return exl3(problem, recipe.effort, recipe.seed, self.plan.trial)
         return awq(problem) if treatment.method == "awq" else gptq(problem, recipe.effort)
 
     def _storable(self, group: InputGroup) -> Callable[[Tensor], Tensor] | None:

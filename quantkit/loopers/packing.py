@@ -1,25 +1,29 @@
 """From a solved layer to its shard, with the channel factors folded in, and back."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantkit.formats.codec import Linear
-from quantkit.grids import Quantized
 from quantkit.loopers.layer import Layer, matrices
 from quantkit.model.cache import attentions
+from quantkit.model.names import Part
 from quantkit.model.shards import Entry, require_finite
 from quantkit.processors import Solution
 from quantkit.processors.folding import fold
 from quantkit.processors.inputs import static_scale
 from quantkit.schemes import FP8_CACHE
+from quantkit.trellis import Trellises
 
 
 def unfolded(layer: Layer) -> dict[str, Tensor]:
     """What `restore` needs besides the shard to run the layer exactly as it ran when it was solved."""
     state = {}
     for name, chunks in layer.solved.items():
+        if layer.treatment(name).grid.codebook:  # nothing is folded into a trellis
+            continue
         state[f"{name}.scales"] = torch.cat([chunk.quantized.scales for chunk in chunks])
         if balances := [chunk.balance for chunk in chunks if chunk.balance is not None]:
             state[f"{name}.balance"] = torch.cat(balances)
@@ -80,7 +84,10 @@ def _encoded(layer: Layer, name: str, folded: dict[str, Tensor]) -> dict[str, Te
     codec, tensors = layer.plan.format.codec(grid), dict[str, Tensor]()
     for part in layer.plan.model.parts(layer.index, name):
         solution, place = solutions[part.matrix]
-        weight = replace(solution.quantized[place, part.place[1]], scales=folded[f"{name}.scales"][part.place])
+        if isinstance(weight := solution.quantized[place, part.place[1]], Trellises):
+            (weight,) = weight.linears.values()
+        else:
+            weight = replace(weight, scales=folded[f"{name}.scales"][part.place])
         tensors |= {f"{part.key}.{leaf}": tensor for leaf, tensor in codec.encode(Linear(weight, input_scale)).items()}
     return tensors
 
@@ -89,15 +96,20 @@ def restore(layer: Layer, stored: dict[str, Entry]) -> None:
     """Give the layer the solutions that it had, from its shard and its `unfolded` state."""
     model, format = layer.plan.model, layer.plan.format
     stored = format.scattered(stored)
-    for name, (rows, columns) in layer.tree.shapes.items():
-        codec, scales = format.codec(layer.treatment(name).grid), stored[f"{name}.scales"].read(model.device)
-        whole: Quantized | None = None
-        for part in model.parts(layer.index, name):
-            shape = len(part.rows), columns
-            weight = codec.decode(
-                {leaf: stored[f"{part.key}.{leaf}"].read(model.device) for leaf in codec.layout(shape)}, shape
-            ).weight
-            whole = whole or weight.empty_stack(len(scales), rows)
-            whole[part.place] = weight
+
+    def read(name: str, part: Part) -> Any:
+        codec, shape = format.codec(layer.treatment(name).grid), layer.plan.declaration.shapes[part.key]
+        tensors = {leaf: stored[f"{part.key}.{leaf}"].read(model.device) for leaf in codec.layout(shape)}
+        return codec.decode(tensors, shape).weight
+
+    for name, (rows, _) in layer.tree.shapes.items():
+        parts = model.parts(layer.index, name)
+        if layer.treatment(name).grid.codebook:
+            layer.solved[name] = [Solution(Trellises.of((part.rows, read(name, part)) for part in parts))]
+            continue
+        scales = stored[f"{name}.scales"].read(model.device)
+        whole = read(name, parts[0]).empty_stack(len(scales), rows)
+        for part in parts:
+            whole[part.place] = read(name, part)
         balance = stored[f"{name}.balance"].read(model.device) if f"{name}.balance" in stored else None
-        layer.solved[name] = [Solution(replace(whole, scales=scales), balance)] if whole else []
+        layer.solved[name] = [Solution(replace(whole, scales=scales), balance)]

@@ -16,8 +16,10 @@ from quantkit.model.activations import BATCH_TOKENS, Activations, Batch, advance
 from quantkit.model.rehearsal import head_input
 from quantkit.model.shards import require_finite
 from quantkit.model.stream import StreamedModel
+from quantkit.processors import Problem
+from quantkit.processors.exl3 import exl3
 from quantkit.processors.statistics import Hessian, energy, temper
-from quantkit.processors.table import quantize_rows
+from quantkit.processors.table import DAMPING, quantize_rows
 from quantkit.progress import Progress
 from quantkit.tables import Tables, Task
 
@@ -31,7 +33,7 @@ def unfinished(tables: Tables, work: Work) -> dict[int, Task]:
 
 
 def needs_states(tables: Tables, work: Work) -> bool:
-    return any(task.method == "gptq" for task in unfinished(tables, work).values())
+    return any(task.calibrated for task in unfinished(tables, work).values())
 
 
 def head_hessian(model: StreamedModel, batches: list[Batch], hidden: Activations) -> Tensor:
@@ -66,12 +68,14 @@ def run_to_head(
     return head_hessian(model, batches, hidden)
 
 
-def write(tables: Tables, work: Work, hessian: Tensor | None, progress: Progress) -> None:
+def write(tables: Tables, work: Work, hessian: Tensor | None, seed: int, progress: Progress) -> None:
     for step, task in unfinished(tables, work).items():
         if task.coded:
             linear, outcome = task.coded.read(), {"error": 0.0, "fallback": None}
+        elif task.table.codec.grid.codebook and hessian is not None:
+            linear, outcome = _trellis(task, hessian, seed, progress)
         else:
-            linear, outcome = _quantized(task, hessian if task.method == "gptq" else None, work.device, progress)
+            linear, outcome = _quantized(task, hessian if task.calibrated else None, work.device, progress)
         work.commit_layer(step, task.table.encode(linear), {}, lambda _: None, [task.describe() | outcome])
         work.flush()
 
@@ -89,10 +93,30 @@ def _quantized(
         target = piece.contiguous().to(device, torch.float32)[None]
         require_finite({f"{end.source}.weight": target})
         solution = quantize_rows(target, table.codec.grid, hessian)
-        energies += torch.stack([energy(each, hessian).sum() for each in (solution.weight() - target, target)]).cpu()
+        energies += _energies(solution.weight(), target, hessian)
         parts.append(Quantized.combine(Tensor.cpu, solution.quantized[0]))
         fallback = fallback or solution.fallbacks.get(0)
+    return Linear(Quantized.join_rows(parts)), _outcome(task, energies, fallback)
+
+
+def _trellis(task: Task, hessian: Tensor, seed: int, progress: Progress) -> tuple[Linear, dict[str, Any]]:
+    """All rows at once, since they share the scales of the inputs."""
+    progress.stage("Quantizing the head", 0, 1)
+    end = task.table.ends[0]
+    require_finite({f"{end.source}.weight": (weight := end.weight.read(hessian.device)[None])})
+    solution = exl3(Problem(weight, hessian, task.table.codec.grid, DAMPING), "fast", seed)
+    (whole,) = solution.quantized.linears.values()
+    pieces, energies = whole.split(), torch.zeros(2, dtype=torch.float64)
+    for piece, target in zip(pieces, weight.split(pieces[0].shape[0], 1), strict=True):
+        energies += _energies(piece.dequantize(), target.float(), hessian)
+    return Linear(whole[0]), _outcome(task, energies, solution.fallbacks.get(0))
+
+
+def _energies(weight: Tensor, target: Tensor, hessian: Tensor | None) -> Tensor:
+    return torch.stack([energy(each, hessian).sum() for each in (weight - target, target)]).cpu()
+
+
+def _outcome(task: Task, energies: Tensor, fallback: str | None) -> dict[str, Any]:
     if not energies.isfinite().all():
-        raise QuantkitError(f"Quantizing {table.key} gave NaN or Inf. Check that the model is intact.")
-    error = float(energies[0].clamp(min=0) / energies[1].clamp(min=1e-30)) ** 0.5
-    return Linear(Quantized.join_rows(parts)), {"error": error, "fallback": fallback}
+        raise QuantkitError(f"Quantizing {task.table.key} gave NaN or Inf. Check that the model is intact.")
+    return {"error": float(energies[0].clamp(min=0) / energies[1].clamp(min=1e-30)) ** 0.5, "fallback": fallback}

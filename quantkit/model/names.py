@@ -34,7 +34,7 @@ class Names:
     def __init__(self, checkpoint: Checkpoint, conversions: compat.Conversions, experts: dict[str, Experts]) -> None:
         self._model, self._tensors, self._conversions = checkpoint.name, checkpoint.tensors, conversions
         self._parts: dict[str, list[Part]] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}  # that single experts' tensors must have
+        self.shapes: dict[str, tuple[int, ...]] = {}  # that single experts' tensors must have
         self.unread_experts: list[str] = []  # transformers would not find their packed tensors
         # Experts that are stored one by one need no conversion, which would take long for thousands.
         single = self._single_experts()
@@ -103,7 +103,7 @@ class Names:
 
     def _join(self, stack: str, leaf: str, shape: tuple[int, ...]) -> None:
         keys = self.sources[f"{stack}.{leaf}"] = [f"{part.key}.{leaf}" for part in self._parts[stack]]
-        self._shapes |= {key: (len(part.rows), *shape[2:]) for key, part in zip(keys, self._parts[stack], strict=True)}
+        self.shapes |= {key: (len(part.rows), *shape[2:]) for key, part in zip(keys, self._parts[stack], strict=True)}
         if all(key in self._tensors for key in keys):
             pieces = tuple((self._tensors[key], part.place) for key, part in zip(keys, self._parts[stack], strict=True))
             self.entries[f"{stack}.{leaf}"] = Joined(shape, pieces[0][0].dtype, pieces)
@@ -128,7 +128,7 @@ class Names:
             raise QuantkitError(f"{self._model} lacks {some(missing)}. Copy the whole model again.")
         for name, empty in parameters.items():
             keys = self.sources[name]
-            shapes = [(key, self._tensors[key].shape, self._shapes[key]) for key in keys if key in self._shapes]
+            shapes = [(key, self._tensors[key].shape, self.shapes[key]) for key in keys if key in self.shapes]
             for key, shape, wanted in (*shapes, (keys[0], self.entries[name].shape, tuple(empty.shape))):
                 if shape != wanted:
                     raise QuantkitError(f"{key} has shape {shape}, but config.json implies {wanted}.")

@@ -87,6 +87,11 @@ class StreamedModel:
     def parts(self, index: int, name: str) -> list[Part]:
         return self.names.parts(self.path(index, name))
 
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those that tensors on disk must have, unless loading rearranges them."""
+        plain = {key: tuple(self.empty[name].shape) for name, key in self.names.stored.items() if name in self.empty}
+        return plain | self.names.shapes
+
     def layer_entries(self, index: int) -> dict[str, Entry]:
         entries = {name: self.names.entries.get(self.path(index, name)) for name in self.layer_names[index]}
         return {name: entry for name, entry in entries.items() if entry}

@@ -5,12 +5,15 @@ Every tensor's first axis runs over B matrices that are solved side by side: man
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from quantkit.grids import Grid, Quantized
+from quantkit.trellis import Trellises
 
 ROUNDED = "rounded to nearest: the Hessian has no factorization"
+Codes = TypeVar("Codes", Quantized, Trellises)
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,10 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Solution:
+class Solution(Generic[Codes]):
     """`quantized` stands for `W * balance`: the module that makes the input must divide it by `balance`."""
 
-    quantized: Quantized
+    quantized: Codes
     balance: Tensor | None = None  # [B, K]
     fallbacks: dict[int, str] = field(default_factory=dict)  # for the matrices that needed one
 

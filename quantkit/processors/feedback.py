@@ -9,6 +9,10 @@ from quantkit.hardware import tensor_cores
 from quantkit.processors.statistics import diagonal
 
 BLOCK = 256  # columns for each kernel launch
+RETRY_DAMPING = (0.01, 0.1, 1.0)
+# Above `fast`, the diagonal also grows by this share of itself, so that less rests on correlations that only the
+# calibration text has.
+SHRINKAGE = 0.1
 
 
 def pick(stack: Tensor, rows: Tensor, columns: Tensor | None = None) -> Tensor:
@@ -41,6 +45,34 @@ def factorize(hessian: Tensor, order: Tensor, ridge: Tensor) -> tuple[Tensor, li
     if failed := [matrix for matrix, good in enumerate(sound.tolist()) if not good]:
         lower[failed] = torch.eye(order.shape[1], device=order.device)
     return lower.mT.flip(1, 2).contiguous(), failed
+
+
+def damped_root(
+    hessian: Tensor, order: Tensor, damping: float, shrinks: bool
+) -> tuple[Tensor, dict[int, str], list[int], Tensor]:
+    """`factorize`, with more damping where that is needed. Also gives a word on each such matrix, those for which no
+    damping helped, and the damped diagonal."""
+    energy = diagonal(hessian)
+    mean, own = energy.mean(1, keepdim=True), SHRINKAGE * shrinks * energy
+    ridge = damping * mean + own
+    root, failed = factorize(hessian, order, ridge)
+    fallbacks: dict[int, str] = {}
+    for more in (more for more in RETRY_DAMPING if more > damping and failed):
+        fallbacks |= dict.fromkeys(failed, f"damping raised to {more}")
+        ridge[failed] = (more * mean + own)[failed]
+        root[failed], still = factorize(hessian[failed], order[failed], ridge[failed])
+        failed = [failed[place] for place in still]
+    return root, fallbacks, failed, energy + ridge
+
+
+def between_blocks(root: Tensor, size: int) -> Tensor:
+    """How far a block's best values move for each error in the blocks before it. Uses up `root`."""
+    for start in range(size, root.shape[1], size):
+        band = root[:, start : start + size]
+        band[..., :start] = torch.linalg.solve_triangular(
+            band[..., start : start + size], band[..., :start], upper=False
+        )
+    return root
 
 
 def sweep_columns(

@@ -10,15 +10,10 @@ from torch import Tensor
 from quantkit.grids import Quantized
 from quantkit.processors import ROUNDED, Problem, Solution
 from quantkit.processors.balance import balance_channels, balance_groups
-from quantkit.processors.feedback import factorize, pick, sweep_columns
+from quantkit.processors.feedback import damped_root, pick, sweep_columns
 from quantkit.processors.rtn import choose_scales, rtn
 from quantkit.processors.statistics import diagonal
 from quantkit.processors.two_sided import group_order, round_two_sided
-
-RETRY_DAMPING = (0.01, 0.1, 1.0)
-# Above `fast`, the diagonal also grows by this share of itself, so that less rests on correlations that only the
-# calibration text has.
-SHRINKAGE = 0.1
 
 
 def gptq(problem: Problem, effort: str | None) -> Solution:
@@ -26,18 +21,10 @@ def gptq(problem: Problem, effort: str | None) -> Solution:
     energy, groups = diagonal(hessian), grid.groups(hessian.shape[-1])
     two_sided = effort == "best" and grid.block_rows == 1  # it chooses each row's scales as it goes
     order = group_order(energy, groups) if two_sided else energy.argsort(descending=True, stable=True)
-    mean, own = energy.mean(1, keepdim=True), (0.0 if effort == "fast" else SHRINKAGE) * energy
-    ridge = problem.damping * mean + own
-    root, failed = factorize(hessian, order, ridge)
-    fallbacks: dict[int, str] = {}
-    for more in (more for more in RETRY_DAMPING if more > problem.damping and failed):
-        fallbacks |= dict.fromkeys(failed, f"damping raised to {more}")
-        ridge[failed] = (more * mean + own)[failed]
-        root[failed], still = factorize(hessian[failed], order[failed], ridge[failed])
-        failed = [failed[place] for place in still]
+    root, fallbacks, failed, damped = damped_root(hessian, order, problem.damping, effort != "fast")
 
     weight = problem.weight.to(torch.float32, copy=True)
-    importance, balance = (energy + ridge).clamp_(min=1e-30), None
+    importance, balance = damped.clamp_(min=1e-30), None
     if problem.storable is not None:
         pivots = torch.empty_like(energy).scatter_(1, order, diagonal(root)).square_()
         quick = effort == "fast" and problem.tokens is None

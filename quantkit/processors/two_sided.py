@@ -11,7 +11,7 @@ from torch import Tensor
 from quantkit.grids import Grid, Quantized
 from quantkit.hardware import tensor_cores
 from quantkit.kernels.levels import widened
-from quantkit.processors.feedback import factorize, pick, sweep_columns
+from quantkit.processors.feedback import between_blocks, factorize, pick, sweep_columns
 from quantkit.processors.statistics import diagonal
 
 SLICES = 16
@@ -58,17 +58,7 @@ def _slices(weight: Tensor, outputs: Tensor | None) -> tuple[Tensor, int, Tensor
     rows, size = energy.argsort(descending=True, stable=True), -(-height // SLICES)
     root, _ = factorize(costs, rows, OUTPUT_SHRINKAGE * energy + OUTPUT_DAMPING * energy.mean(1, keepdim=True))
     steps = steps.gather(1, rows)
-    return rows, size, _between_blocks(root, size).mul_(steps[..., None]).div_(steps[:, None])
-
-
-def _between_blocks(root: Tensor, size: int) -> Tensor:
-    """How far a block's best values move for each error in the blocks before it. Uses up `root`."""
-    for start in range(size, root.shape[1], size):
-        band = root[:, start : start + size]
-        band[..., :start] = torch.linalg.solve_triangular(
-            band[..., start : start + size], band[..., :start], upper=False
-        )
-    return root
+    return rows, size, between_blocks(root, size).mul_(steps[..., None]).div_(steps[:, None])
 
 
 class _GroupSweep:
@@ -78,7 +68,7 @@ class _GroupSweep:
         self.blocks = [slice(start, start + self.size) for start in range(0, root.shape[1], self.size)]
         self.roots = [root[:, block, block] for block in self.blocks]
         self.within = [block / diagonal(block)[..., None] for block in self.roots]
-        self.between = _between_blocks(root, self.size)
+        self.between = between_blocks(root, self.size)
         self.one_group = torch.zeros(len(root), self.size, dtype=torch.int64, device=root.device)
 
     def round(self, weight: Tensor) -> Quantized:

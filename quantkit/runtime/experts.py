@@ -3,13 +3,12 @@
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantkit.model.experts import Experts
-from quantkit.runtime.packed import Packed
 
 
-def install(block: Experts, first: Packed, second: Packed) -> None:
+def install(block: Experts, first: nn.Module, second: nn.Module) -> None:
     for stack, packed in ((block.first, first), (block.second, second)):
         del stack.weight
         stack.packed = packed

@@ -15,7 +15,7 @@ from quantkit.model.checkpoint import FLOATS, open_checkpoint
 from quantkit.model.experts import Stacked
 from quantkit.model.stream import StreamedModel
 from quantkit.runtime import experts, modules, weights
-from quantkit.runtime.packed import Packed
+from quantkit.runtime.weights import AnyPacked
 
 _GENERATION = "generation_config.json"
 
@@ -35,7 +35,7 @@ def load(
     target = pick_device(str(device) if device else None, None)
     if dtype and (name := str(dtype).removeprefix("torch.")) not in FLOATS:
         raise QuantkitError(f"dtype cannot be {name}. Use {', '.join(FLOATS)}.")
-    contents = read_contents(engines.unguarded(open_checkpoint(model)))
+    contents = read_contents(engines.unguarded(open_checkpoint(model)), trust_remote_code)
     own = contents.rest.dtype or (torch.bfloat16 if contents.linears else torch.float32)
     wanted = FLOATS[name] if dtype else torch.bfloat16 if (own, target.type) == (torch.float16, "cpu") else own
     advice = f"{contents.rest.name} does not fit in the free memory of {target}. Free some, or use the CPU."
@@ -67,7 +67,7 @@ def _keep_ties(*_: Any, **__: Any) -> None:
 
 def _pack_modules(model: StreamedModel, contents: Contents) -> set[str]:
     """Gives the names of the weights. Those that transformers rearranges as it loads are left to be decoded."""
-    done: dict[str, Packed] = {}  # a tied head shares its table's
+    done: dict[str, AnyPacked | None] = {}  # a tied head shares its table's
     names = set()
     for path, module in list(model.module.named_modules()):
         key = model.names.sources.get(name := f"{path}.weight", [""])[0].removesuffix(".weight")
@@ -80,8 +80,9 @@ def _pack_modules(model: StreamedModel, contents: Contents) -> set[str]:
             done[key] = weights.gptq_table(coded, model, module)
         elif key not in done:
             done[key] = weights.whole(coded, model, modules.blocks(module))
-        modules.install(module, kind, done[key])
-        names.add(name)
+        if packed := done[key]:
+            modules.install(module, kind, packed)
+            names.add(name)
     return names
 
 
@@ -95,7 +96,7 @@ def _pack_experts(model: StreamedModel, contents: Contents) -> set[str]:
     return names
 
 
-def _stack(model: StreamedModel, contents: Contents, path: str) -> Packed | None:
+def _stack(model: StreamedModel, contents: Contents, path: str) -> AnyPacked | None:
     shape, parts = model.empty[f"{path}.weight"].shape, model.names.parts(path)
     if all(part.key in contents.linears for part in parts):
         return weights.stacked({part: contents.linears[part.key] for part in parts}, model, *shape)

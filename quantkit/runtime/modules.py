@@ -89,7 +89,7 @@ def _below(own: type, packed: type) -> type:
     return packed if issubclass(packed, own) else type(f"Packed{own.__name__}", (own, packed), {})
 
 
-def install(module: nn.Module, kind: type, packed: Packed) -> None:
+def install(module: nn.Module, kind: type, packed: nn.Module) -> None:
     vars(module)["weight_shape"] = tuple(module.get_parameter("weight").shape)
     del module.weight
     module.__class__, module.packed = kind, packed

@@ -11,7 +11,11 @@ from quantkit.kernels.inference.matrix import Layout
 from quantkit.model.names import Part
 from quantkit.model.stream import StreamedModel
 from quantkit.runtime.packed import Packed
+from quantkit.runtime.trellis import PackedTrellis
 from quantkit.simulation import static_inputs
+from quantkit.trellis import Trellises
+
+AnyPacked = Packed | PackedTrellis
 
 
 def _adjacent(coded: Coded, model: StreamedModel) -> tuple[Quantized, Tensor | None]:
@@ -27,19 +31,28 @@ def _adjacent(coded: Coded, model: StreamedModel) -> tuple[Quantized, Tensor | N
     return Quantized(weight.codes[:, order], grid.spread(weight.scales, rows, columns), zeros), order[None]
 
 
-def whole(coded: Coded, model: StreamedModel, count: int) -> Packed:
-    """One Linear on disk, which holds `count` matrices."""
+def whole(coded: Coded, model: StreamedModel, count: int) -> AnyPacked | None:
+    """One Linear on disk, which holds `count` matrices. None if they cannot be told apart."""
+    if coded.codec.grid.codebook:
+        return (
+            stacked({Part(coded.module, 0, range(coded.shape[0])): coded}, model, 1, *coded.shape)
+            if count == 1
+            else None
+        )
     weight, order = _adjacent(coded, model)
     layout = Layout(coded.codec.grid, len(weight.codes) // count, coded.shape[-1], count)
     order = None if order is None else order.repeat(count, 1)
     return Packed(weight, layout, model.dtype, order, *static_inputs([coded], model.device))
 
 
-def stacked(parts: dict[Part, Coded], model: StreamedModel, count: int, rows: int, columns: int) -> Packed | None:
+def stacked(parts: dict[Part, Coded], model: StreamedModel, count: int, rows: int, columns: int) -> AnyPacked | None:
     """Experts that are stored one by one. None unless they have one grid, and each one order of its columns."""
     grids = {coded.codec.grid for coded in parts.values()}
     if len(grids) > 1:
         return None
+    if next(iter(grids)).codebook:
+        linears = ((part.rows, coded.read(model.device).weight) for part, coded in parts.items())
+        return PackedTrellis(Trellises.of(linears), model.dtype)
     stack, orders = None, dict[int, Tensor | None]()
     for part, coded in parts.items():
         weight, order = _adjacent(coded, model)

@@ -134,18 +134,24 @@ def _places(chosen: Tensor, count: int, size: int) -> Tensor:
     return order.new_full((blocks * size,), len(chosen)).scatter_(0, spots, order)
 
 
+def blocks_of(x: Tensor, chosen: Tensor | None, count: int, most: int) -> tuple[int, int, Tensor | None]:
+    """How many tokens each program takes, how many such blocks there are, and their `_places` if they are sorted."""
+    tokens = len(x if chosen is None else chosen)
+    size = min(max(16, 1 << ((tokens - 1) // count).bit_length()), most)
+    if chosen is None:
+        return size, -(-tokens // size), None
+    if tokens <= min(count // 2 + 1, 64) or len(x) == 1:  # too few share a matrix to pay for sorting them
+        return size, tokens, None
+    places = _places(chosen, count, size)
+    return size, len(places) // size, places
+
+
 def matmul(x: Tensor, matrix: Matrix, bias: Tensor | None, chosen: Tensor | None) -> Tensor:
     layout, tokens = matrix.layout, len(x if chosen is None else chosen)
-    out, places = x.new_empty(tokens, layout.rows), None
+    out = x.new_empty(tokens, layout.rows)
     if chosen is None and tokens >= (17 if x.dtype == torch.float32 else MANY_TOKENS):
         return _through_cublas(x, matrix, bias, out)
-    size = min(max(16, 1 << ((tokens - 1) // layout.count).bit_length()), 16 if x.dtype == torch.float32 else 128)
-    if chosen is None:
-        blocks = -(-tokens // size)
-    elif tokens <= min(layout.count // 2 + 1, 64) or len(x) == 1:  # too few share a matrix to pay for sorting them
-        blocks = tokens
-    else:
-        blocks = len(places := _places(chosen, layout.count, size)) // size
+    size, blocks, places = blocks_of(x, chosen, layout.count, 16 if x.dtype == torch.float32 else 128)
     rows, steps, stages, unroll = _tiling(layout, size, min(blocks, 1024), x.dtype, x.device)
     splits = -(-layout.columns // (steps * CHUNK))
     parts = out if splits == 1 else x.new_empty(splits, *out.shape, dtype=torch.float32)

@@ -1,5 +1,7 @@
 """The inference kernels in plain torch: the path for what no other kernel takes, and the oracle of the tests."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -23,13 +25,22 @@ def matmul(x: Tensor, matrix: Matrix, bias: Tensor | None, chosen: Tensor | None
 
     For a stack, `chosen [T * R]` names R matrices for each token, and the result has a row for each of its entries.
     """
+
+    def product(rows: Tensor, index: int) -> Tensor:
+        return _one(rows, matrix, bias if bias is None or chosen is None else bias[index], index)
+
+    return by_matrix(x, chosen, matrix.layout.rows, product)
+
+
+def by_matrix(x: Tensor, chosen: Tensor | None, rows: int, product: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Calls `product` with each matrix's tokens and its number."""
     if chosen is None:
-        return _one(x, matrix, bias, 0)
-    result, repeat = x.new_empty(len(chosen), matrix.layout.rows), len(chosen) // len(x)
+        return product(x, 0)
+    result, repeat = x.new_empty(len(chosen), rows), len(chosen) // len(x)
     numbers, order = chosen.sort()
     for index, places in enumerate(order.split(numbers.bincount().tolist())):
         if len(places):
-            result[places] = _one(x[places // repeat], matrix, None if bias is None else bias[index], index)
+            result[places] = product(x[places // repeat], index)
     return result
 
 
