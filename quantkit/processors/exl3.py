@@ -58,11 +58,11 @@ def exl3(problem: Problem, effort: str | None, seed: int, trial: bool = False) -
         errors[..., part.span][matrices, back[:, :width], : len(part.rows)] = weight[:, rows].mT.float()
 
     assert grid.codebook
-    gain = GAINS[grid.bits - 1] * float(rings.values(grid.codebook, device).float().square().mean().sqrt()) * X["gain"]
-    step = gain * (12 * ERRORS[grid.bits - 1]) ** 0.5
+    size = gain(grid.bits, grid.codebook) * X["gain"]
+    step = size * (12 * ERRORS[grid.bits - 1]) ** 0.5
     code = partial(_noisy, step) if trial else partial(_coded, grid.bits, grid.codebook)
     symbols = torch.empty(count, order.shape[1] // TILE, errors.shape[2] // TILE, 256, dtype=torch.uint8, device=device)
-    _sweep(errors, between_blocks(root, BLOCK), parts, gain, code, symbols)
+    _sweep(errors, between_blocks(root, BLOCK), parts, size, code, symbols)
     fallbacks |= dict.fromkeys(failed, UNFED)
     if trial:
         dense = weight.to(torch.float32, copy=True)
@@ -79,6 +79,11 @@ def exl3(problem: Problem, effort: str | None, seed: int, trial: bool = False) -
         for part in parts
     }  # fmt: skip
     return Solution(Trellises(linears), None, fallbacks)
+
+
+def gain(bits: int, codebook: str) -> float:
+    """The size of Gaussian numbers that the codebook codes best."""
+    return GAINS[bits - 1] * float(rings.values(codebook, torch.device("cpu")).double().square().mean().sqrt())
 
 
 def _padded(hessian: Tensor) -> Tensor:

@@ -21,8 +21,18 @@ HISTORY_BYTES = 1 << 30
 
 
 @triton.jit
-def _least(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+def _lesser(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.minimum(first, second)
+
+
+@triton.jit
+def _least(sums: tl.tensor) -> tl.tensor:
+    """`tl.min` would widen them to float32. The move keeps neighbours that share a register paired up."""
+    if COMPILED:
+        least = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.reduce(sums, 0, _lesser)], tl.float16, True, 2)
+    else:
+        least = tl.min(sums, 0).to(tl.float16)
+    return least
 
 
 @triton.jit
@@ -53,9 +63,7 @@ def _forward(
     for step in range(length):
         miss = values - tl.load(x + row * length + step)
         before = tl.broadcast_to(tl.reshape(costs, (FAN, EDGES // FAN, 1)), (FAN, EDGES // FAN, FAN))
-        costs = tl.reduce(tl.fma(miss, miss, tl.reshape(before, (FAN, EDGES))), 0, _least)
-        if COMPILED:  # without it, the compiler may pair up other numbers than the neighbours that share a register
-            costs = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [costs], tl.float16, True, 2)
+        costs = _least(tl.fma(miss, miss, tl.reshape(before, (FAN, EDGES))))
         left = length - 1 - step
         if left % HOP == 0:
             tl.store(history + left // HOP * EDGES + _saved_at(edge, BITS, HOP), costs)
