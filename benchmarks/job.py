@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -26,6 +27,10 @@ OURS: dict[str, dict[str, Any]] = {
     "balanced-rotate": {"effort": "balanced", "rotate": True},
     "best": {"effort": "best"},
     "best-rotate": {"effort": "best", "rotate": True},
+    "mixed": {},
+    "exl3-fast": {"method": "exl3", "effort": "fast"},
+    "exl3": {"method": "exl3"},
+    "exl3-best": {"method": "exl3", "effort": "best"},
 }
 GROUPED = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8")
 PRESETS = {"fp8": "FP8_DYNAMIC", "fp8-tensor": "FP8", "fp8-block": "FP8_BLOCK"}  # llm-compressor's; others are alike
@@ -36,6 +41,10 @@ def quantkit_job(options: argparse.Namespace) -> Job:
 
     def run(model: Path, output: Path, ids: list[list[int]]) -> None:
         grid = {"scheme": options.scheme, "group_size": options.group_size if options.scheme in GROUPED else None}
+        if options.job == "mixed":  # what the scheme takes with its scales
+            grid = {"target_bits": int(options.scheme[1]) + 16 / options.group_size}
+        if options.job.startswith("exl3"):
+            grid = {"bits": int(options.scheme[1]), "head_bits": 16}
         if options.scheme == "fp8-tensor":  # as in llm-compressor's preset
             grid["activations"] = "static"
         quantize(model, output, dataset=options.rows, samples=len(ids), **grid, **OURS[options.job])
@@ -127,12 +136,31 @@ def autoround_job(options: argparse.Namespace) -> Job:
     return run
 
 
+def exllama_job(options: argparse.Namespace) -> Job:
+    import torch
+    from exllamav3.conversion import convert_model
+    from safetensors.torch import save_file
+
+    def run(model: Path, output: Path, ids: list[list[int]]) -> None:
+        with tempfile.TemporaryDirectory(dir=output.parent) as work:
+            save_file({"input_ids": torch.tensor(ids)}, rows := Path(work, "rows.safetensors"))
+            settings = {"i": model, "o": output, "w": Path(work, "work"), "b": options.scheme[1], "hb": 16}
+            settings |= {"cd": rows, "cr": len(ids), "cc": len(ids[0])}
+            words = [word for key, value in settings.items() for word in (f"-{key}", str(value))]
+            arguments, state, ready, why = convert_model.prepare(convert_model.parser.parse_args(words))
+            assert ready, why
+            convert_model.main(arguments, state)
+
+    return run
+
+
 PEERS = {
     **{f"llm-compressor-{recipe}": llmcompressor_job for recipe in ("rtn", "gptq", "gptq-mse", "smoothquant", "awq")},
     "llm-compressor-model-free": model_free_job,
     "copy": lambda _: lambda model, output, ids: shutil.copytree(model, output),
     "gptqmodel": gptqmodel_job,
     "auto-round": autoround_job,
+    "exllamav3": exllama_job,
 }
 
 

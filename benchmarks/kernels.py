@@ -17,7 +17,9 @@ from quantkit.grids import Grid, Quantized
 from quantkit.kernels.inference.matrix import Layout
 from quantkit.processors.rtn import rtn
 from quantkit.runtime.packed import Packed
+from quantkit.runtime.trellis import PackedTrellis
 from quantkit.schemes import named
+from quantkit.trellis import Trellis, Trellises
 
 Product = Callable[[Tensor], Tensor]
 LINEARS = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
@@ -30,10 +32,16 @@ GRIDS = {
     **{scheme: named(scheme, "dynamic") for scheme in ("fp8", "fp8-block", "w8a8")},
     **{f"{scheme}a16": named(scheme, "none") for scheme in ("fp8", "mxfp4", "nvfp4")},
     "nvfp4": named("nvfp4", "static"),
+    **{f"exl3-{bits}": Grid(bits, None, codebook="mul1") for bits in (2, 3, 4, 6)},
 }
 
 
-def ours(weight: Quantized, grid: Grid, count: int = 1) -> Packed:
+def ours(weight: Quantized | Trellis, grid: Grid, count: int = 1) -> Packed | PackedTrellis:
+    if isinstance(weight, Trellis):
+        rows, columns = weight.shape[0] // count, weight.shape[1]
+        codes = weight.codes.view(count, columns // 16, rows // 16, -1)
+        stack = Trellis(codes, weight.inputs.repeat(count, 1), weight.outputs.view(count, -1), "mul1", (rows, columns))
+        return PackedTrellis(Trellises({range(rows): stack}), torch.bfloat16)
     layout = Layout(grid, len(weight.codes) // count, weight.codes.shape[1], count)
     scale = torch.tensor(2.0**-8, device="cuda") if grid.has_static_inputs else None
     return Packed(weight, layout, torch.bfloat16, input_scale=scale)
@@ -74,7 +82,11 @@ def marlin(weight: Quantized) -> Product:
 PEERS = {"bf16": cublas, "torch-int4": torch_int4, "gemlite": gemlite, "marlin": marlin}
 
 
-def random_weight(grid: Grid, rows: int, columns: int) -> Quantized:
+def random_weight(grid: Grid, rows: int, columns: int) -> Quantized | Trellis:
+    if grid.codebook:
+        codes = torch.randint(-(2**15), 2**15, (columns // 16, rows // 16, 16 * grid.bits), dtype=torch.int16)
+        scales = (torch.randn(size, device="cuda").half() / 7 for size in (columns, rows))
+        return Trellis(codes.cuda(), *scales, grid.codebook, (rows, columns))
     return rtn(torch.randn(1, rows, columns, device="cuda", dtype=torch.bfloat16) / 50, grid)[0]
 
 

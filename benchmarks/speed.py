@@ -32,7 +32,8 @@ def make_model(work: Path, kind: str, layers: int, **changes: Any) -> Path:
         config = AutoConfig.for_model(kind, **sizes | SHAPES[kind] | changes)
         with torch.device("cuda"):
             AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="5GB")
-        tokenizer = Tokenizer(models.WordLevel({"<unk>": 0}, "<unk>"))  # the peers want one, even for token ids
+        words = {"<unk>": 0} | {f"w{number}": number for number in range(1, VOCABULARY)}
+        tokenizer = Tokenizer(models.WordLevel(words, "<unk>"))  # the peers want one, even for token ids
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<unk>").save_pretrained(folder)
         torch.cuda.empty_cache()
     return folder

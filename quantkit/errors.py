@@ -31,6 +31,11 @@ def grid_in_words(settings: dict[str, Any]) -> str:
     return f"{settings['scheme']} ({words}){inputs}" if inputs else words
 
 
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds < 100 else ("min", 60) if seconds < 6000 else ("hours", 3600)
+    return f"{seconds / scale:.1f} {unit}"
+
+
 def gist(error: BaseException) -> str:
     """A library's message on one line."""
     return " ".join(str(error).split())[:240] or type(error).__name__

@@ -26,7 +26,7 @@ from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 from quantkit.processors import Treatment
-from quantkit.recipe import DataOptions, Recipe
+from quantkit.recipe import DataOptions, Recipe, Rule, TableOptions
 from quantkit.schemes import ENGINE_GROUPS, TRELLIS
 from quantkit.tables import Tables, plan_tables, stored_tables, with_head
 
@@ -44,6 +44,7 @@ class Plan:
     verdicts: dict[str, engines.Verdict]
     configs: dict[str, Any]  # of the result, by file name
     tables: Tables
+    probed: list[LayerTree]  # before the rules have split or skipped anything
     trial: bool = False  # only its errors are wanted, not its codes
 
     @property
@@ -73,15 +74,21 @@ class Plan:
         )
 
     @cached_property
+    def coded_bytes(self) -> int:
+        return coded_bytes(self.format, self.declaration) + self.tables.nbytes
+
+    @cached_property
+    def coded_weights(self) -> int:
+        return sum(prod(table.shape) for table in self.tables.every) + sum(map(prod, self.declaration.shapes.values()))
+
+    @cached_property
     def sizes(self) -> dict[str, Any]:
         others, replaced = self.tables.others(self.model.checkpoint.tensors), quantized_entries(self.model, self.trees)
-        packed = coded_bytes(self.format, self.declaration) + self.tables.nbytes
-        in_tables = sum(prod(table.shape) for table in self.tables.every)
-        weights = in_tables + sum(entry.numel for entry in others.values())
+        packed, quantized = self.coded_bytes, self.coded_weights
+        weights = quantized + sum(entry.numel for entry in others.values()) - sum(entry.numel for entry in replaced)
         output = sum(entry.nbytes for entry in others.values()) - sum(entry.nbytes for entry in replaced) + packed
         biases = filter(None, (others.get(f"{key}.bias") for key in self.declaration.shapes))
         output += sum(self.format.bias(entry).nbytes - entry.nbytes for entry in biases)
-        quantized = in_tables + sum(entry.numel for entry in replaced)
         return {
             "source_bytes": sum(shard.stat().st_size for shard in self.model.checkpoint.shards),
             "output_bytes": output,
@@ -131,8 +138,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     trees = probe(model)
     shapes = quantized_shapes(model, trees)
 
-    dtype = model.checkpoint.dtype or quantized_entries(model, trees)[0].dtype  # loaders round scales to it
-    treatments, group_size = rules.assign(recipe, model, trees, dtype, format)
+    treatments, group_size = rules.assign(recipe, model, trees, _scale_type(model, trees), format)
     grids = {key: treatment.grid for key, treatment in treatments.items()}
 
     def declare(model: StreamedModel, trees: list[LayerTree]) -> Declaration:
@@ -155,14 +161,13 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     if embeddings := recipe.embeddings:
         method = embeddings.method or ("gptq" if solved else "rtn")
         settled["embeddings"] = embeddings = embeddings.model_copy(update={"method": method})
-    head = embeddings and embeddings.method == "gptq" and embeddings.part != "input"
 
     sample = None
-    if solved or head or recipe.kv_cache or any(grid.has_static_inputs for grid in set(grids.values())):
+    if recipe.has_target or _needs_data(recipe.model_copy(update=settled), treatments):
         widest = max(shapes[key][1] for key in treatments)
         shared = [group.columns * group.experts // 32 for tree in trees for group in tree.groups]  # experts share them
         encoder = Encoder(source.folder, model.vocabulary, trust_remote_code)
-        amount = default_amount(max(widest, *shared) if solved else model.width if head else 0)
+        amount = default_amount(max(widest, *shared) if solved else model.width * _calibrates_head(embeddings))
         sample = draw(recipe, encoder, model.positions, *amount, seed=recipe.seed)
         if solved and sample.tokens < widest:
             notes.append(f"There are fewer tokens ({sample.tokens}) than columns ({widest}). More data would help.")
@@ -185,7 +190,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         if added := sum(entry.nbytes for key, entry in view.tensors.items() if key not in model.checkpoint.tensors):
             notes.append(f"Rotation unties the head from the embedding, which adds {added / 1e6:,.1f} MB.")
         model = stream(view, device, trust_remote_code)
-        declaration = declare(model, probe(model))
+        declaration = declare(model, trees := probe(model))
 
     notes += input_notes(source, recipe, sample)
     tables = Tables()
@@ -198,10 +203,40 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         )
     calibration = (len(sample.rows), max(map(len, sample.rows))) if sample else ()
     declaration = replace(declaration, tables=tables.every, calibration=calibration)
-    verdicts = engines.verdicts(declaration, format)
-    configs = engines.guarded_configs(declaration, format, verdicts, recipe.engine)
-    configs[CONFIG], recipe = tables.config(configs[CONFIG]), recipe.model_copy(update=settled)
-    return Plan(declaration, format, recipe, treatments, sample, notes + tables.notes, verdicts, configs, tables)
+    recipe, notes = recipe.model_copy(update=settled), notes + tables.notes
+    return _judged(Plan(declaration, format, recipe, treatments, sample, notes, {}, {}, tables, trees))
+
+
+def with_rules(plan: Plan, first: list[Rule]) -> Plan:
+    """With these rules, which skip nothing, before its own and in place of its target."""
+    every, model = [*first, *(plan.recipe.rules or ())], plan.model
+    recipe = plan.recipe.model_copy(update={"rules": every, "target_bits": None, "target_size": None})
+    treatments, _ = rules.assign(recipe, model, plan.probed, _scale_type(model, plan.probed), plan.format)
+    grids = {key: treatment.grid for key, treatment in treatments.items()}
+    declaration = replace(plan.declaration, trees=rules.regroup(model, plan.probed, treatments), grids=grids)
+    sample = plan.sample if _needs_data(recipe, treatments) else None
+    return _judged(replace(plan, declaration=declaration, recipe=recipe, treatments=treatments, sample=sample))
+
+
+def _judged(plan: Plan) -> Plan:
+    """With what engines will make of the result, and the configs that keep them from loading it wrongly."""
+    verdicts = engines.verdicts(plan.declaration, plan.format)
+    configs = engines.guarded_configs(plan.declaration, plan.format, verdicts, plan.recipe.engine)
+    return replace(plan, verdicts=verdicts, configs=configs | {CONFIG: plan.tables.config(configs[CONFIG])})
+
+
+def _scale_type(model: StreamedModel, trees: list[LayerTree]) -> torch.dtype:
+    """The model's, to which loaders round scales."""
+    return model.checkpoint.dtype or quantized_entries(model, trees)[0].dtype
+
+
+def _calibrates_head(options: TableOptions | None) -> bool:
+    return options is not None and options.method == "gptq" and options.part != "input"
+
+
+def _needs_data(recipe: Recipe, treatments: dict[str, Treatment]) -> bool:
+    layers = any(not each.rounds_to_nearest or each.grid.has_static_inputs for each in set(treatments.values()))
+    return layers or bool(recipe.kv_cache) or _calibrates_head(recipe.embeddings)
 
 
 def input_notes(source: Checkpoint, options: DataOptions, sample: Sample | None) -> list[str]:

@@ -1,13 +1,14 @@
 """`quantkit.quantize`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantkit import engines
+from quantkit import engines, mixing
 from quantkit.errors import QuantkitError, some
 from quantkit.hardware import pick_device
-from quantkit.loopers import calibrated, datafree, tables
+from quantkit.loopers import calibrated, datafree, pace, tables, trial
 from quantkit.loopers.job import Job, run_job
 from quantkit.loopers.layer import Layer
 from quantkit.loopers.packing import packed
@@ -15,7 +16,7 @@ from quantkit.loopers.work import Work
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.prefetch import Tensors
 from quantkit.model.shards import Entry, require_finite
-from quantkit.plan import Plan, make_plan
+from quantkit.plan import Plan, make_plan, with_rules
 from quantkit.progress import Progress
 from quantkit.recipe import DataOptions, build_recipe
 from quantkit.schemes import count_schemes
@@ -46,7 +47,23 @@ def quantize(
     default = f"{source.name.rpartition('/')[2]}-{wanted.label}-{wanted.method}"
 
     def prepare() -> Job:
-        plan = make_plan(source, wanted, target, trust_remote_code)
+        plan = make_plan(source, mixing.provisional(wanted), target, trust_remote_code)
+        mix = mixing.Mix(plan, wanted, source, _summary(plan)) if wanted.has_target else None
+        job = job_for(plan)
+
+        def settled(work: Work) -> Job:
+            if warning := pace.warning(plan, work.finished_layers()):
+                progress.note(warning)
+            if mix is None:
+                return job
+            losses = work.remembered("losses", partial(trial.measure, plan, work, max_memory, progress))
+            mixed = job_for(with_rules(plan, mix.rules(losses)))
+            return replace(mixed, summary=mixed.summary | {"target": mix.describe(losses)})
+
+        disk = job.disk_bytes + (mix.most_bytes - plan.sizes["output_bytes"] if mix else 0)
+        return replace(job, disk_bytes=disk, settled=settled)
+
+    def job_for(plan: Plan) -> Job:
         summary, layers = _summary(plan), len(plan.trees)
         # The data's name and hash stand for the options that chose it, so a moved file is the same job.
         fixed = {key: value for key, value in summary["recipe"].items() if key not in DataOptions.model_fields}

@@ -268,6 +268,17 @@ class _Loader(yaml.SafeLoader):
         return super().construct_object(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """A list of names or layers takes one line."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, not any(isinstance(item, dict) for item in sequence))
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, width=120)
+
+
 def _read(source: str | Path) -> dict[str, Any]:
     named = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
     path = Path(source) if Path(source).is_file() else named.get(str(source))

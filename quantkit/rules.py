@@ -30,25 +30,15 @@ def assign(
     recipe: Recipe, model: StreamedModel, trees: list[LayerTree], dtype: torch.dtype, format: Format
 ) -> tuple[dict[str, Treatment], int | None]:
     """The treatment of each Linear that is not skipped, by its name on disk, and the recipe's own group size."""
-    places = {
-        part.key: (index, name)
-        for index, tree in enumerate(trees)
-        for name in tree.shapes
-        for part in model.parts(index, name)
-    }
+    places, changed = _places(model, trees), changes(recipe, model, trees)
     base = recipe.model_dump(include=_SETTINGS) | {"skip": False, "option": "--group-size"}
     choices(base, dtype)  # its mistakes are not a rule's
     settings: dict[str, dict[str, Any]] = {
-        key: base | {"skip": format.only_experts and model.path(*place).rpartition(".")[0] not in model.experts}
+        key: base
+        | {"skip": format.only_experts and model.path(*place).rpartition(".")[0] not in model.experts}
+        | changed[key]
         for key, place in places.items()
     }
-    for number, rule in enumerate(recipe.rules or (), 1):
-        try:
-            changes = rule.changes | ({"option": "group_size"} if rule.scheme or rule.group_size else {})
-            for key in _picked(rule, places, model, trees):
-                settings[key] |= changes
-        except QuantkitError as error:
-            raise QuantkitError(f"Rule {number}: {error}") from None
     widths = {key: trees[index].shapes[name][1] for key, (index, name) in places.items() if not settings[key]["skip"]}
     if not widths and format.only_experts and not model.experts:
         raise QuantkitError(
@@ -73,6 +63,30 @@ def assign(
             names = [each.first for each in with_seconds([group])]
             _check_experts([part.key for name in names for part in model.parts(index, name)], treatments)
     return treatments, default or recipe.group_size
+
+
+def _places(model: StreamedModel, trees: list[LayerTree]) -> dict[str, tuple[int, str]]:
+    """Each Linear's layer and its name within that, by its name on disk."""
+    return {
+        part.key: (index, name)
+        for index, tree in enumerate(trees)
+        for name in tree.shapes
+        for part in model.parts(index, name)
+    }
+
+
+def changes(recipe: Recipe, model: StreamedModel, trees: list[LayerTree]) -> dict[str, dict[str, Any]]:
+    """The settings that the rules give each Linear, by its name on disk."""
+    places = _places(model, trees)
+    changed: dict[str, dict[str, Any]] = {key: {} for key in places}
+    for number, rule in enumerate(recipe.rules or (), 1):
+        try:
+            own = rule.changes | ({"option": "group_size"} if rule.scheme or rule.group_size else {})
+            for key in _picked(rule, places, model, trees):
+                changed[key] |= own
+        except QuantkitError as error:
+            raise QuantkitError(f"Rule {number}: {error}") from None
+    return changed
 
 
 def _treatment(settings: dict[str, Any], dtype: torch.dtype, format: Format) -> Treatment:

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import quantkit
-from quantkit.loopers import layer, sensitivity, work
+from quantkit.loopers import backward, layer, work
 from quantkit.processors.drift import Drift
 
 
@@ -75,11 +75,11 @@ def test_the_streamed_backward_pass_is_the_whole_models(in_float32, monkeypatch,
         return hidden.sin().sum()
 
     def seed(model, batches, states, *_):
-        for number, batch in enumerate(batches):
+        for number, batch in batches.items():
             real = torch.arange(batch.ids.shape[1]) < batch.lengths[:, None]
             states[number] = [states[number][0].cos() * real[..., None].to(model.device)]
 
-    monkeypatch.setattr(sensitivity, "_seed", seed)
+    monkeypatch.setattr(backward, "_seed", seed)
     monkeypatch.setattr(work.Work, "save_sensitivity", lambda *args: saved.update([args[1:]]) or save(*args))
     quantkit.quantize(source, out, dataset=rows, effort="best", rotate=False, max_memory=max_memory)
 

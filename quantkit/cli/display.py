@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from typer import Exit
 
-from quantkit.errors import ENGINES, grid_in_words
+from quantkit.errors import ENGINES, duration, grid_in_words
 from quantkit.progress import Progress
 
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
@@ -63,10 +63,6 @@ def print_table(columns: dict[str, list[str]]) -> None:
 def size(count: float) -> str:
     unit, scale = next((unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if count >= scale)
     return f"{count / (scale or 1e3):.1f} {unit}"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
 
 
 def grids(schemes: list[dict[str, Any]]) -> str:

@@ -92,3 +92,6 @@ def _marlin(matrix: Matrix, gpus: int) -> Iterator[str]:
     rows, columns = (group.rows, group.columns // gpus) if matrix.split_columns else (group.rows // gpus, group.columns)
     if columns % 64 or (columns % 128 and -(-rows // 64) % 2):
         yield f"its kernel has no tiles for the {rows} x {columns} of {group.first}"
+
+
+OBJECTIONS = {"vllm": vllm, "sglang": sglang}

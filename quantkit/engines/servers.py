@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from quantkit.engines import limits
-from quantkit.engines.limits import Matrix
+from quantkit.engines.limits import OBJECTIONS, Matrix
 from quantkit.engines.verdict import Verdict
 from quantkit.errors import ENGINES
 from quantkit.formats.declaration import Declaration
@@ -14,7 +13,6 @@ from quantkit.model.tree import InputGroup, with_seconds
 from quantkit.schemes import ENGINE_GROUPS
 
 SPLITS = (1, 2, 4, 8)
-_LIMITS = {"vllm": limits.vllm, "sglang": limits.sglang}
 
 
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
@@ -32,7 +30,7 @@ def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
     ]
     return {
         engine: _of_format(engine, format, matrices) or _verdict(engine, kind, format, matrices + heads)
-        for engine in _LIMITS
+        for engine in OBJECTIONS
     }
 
 
@@ -73,7 +71,7 @@ def _verdict(engine: str, kind: str, format: Format, matrices: list[Matrix]) -> 
         trial = (
             replace(m, grid=replace(m.grid, group_size=size)) if size and not m.grid.floating else m for m in matrices
         )
-        return next((reason for matrix in trial for reason in _LIMITS[engine](matrix, gpus)), None)
+        return next((reason for matrix in trial for reason in OBJECTIONS[engine](matrix, gpus)), None)
 
     reasons = {gpus: objection(gpus) for gpus in SPLITS}
     sizes = [gpus for gpus in SPLITS if reasons[gpus] is None]

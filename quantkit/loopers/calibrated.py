@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.hardware import GIB, device_memory, host_memory
-from quantkit.loopers import sensitivity
+from quantkit.loopers import backward, sensitivity
 from quantkit.loopers.capture import Capture, reference_width
 from quantkit.loopers.layer import Layer
 from quantkit.loopers.packing import packed, restore, unfolded
@@ -50,17 +50,15 @@ def run(
 ) -> Tensor | None:
     """Gives what `final` makes of the last layer's outputs."""
     model, length, tokens = plan.model, max(map(len, rows)), sum(map(len, rows))
-    room = device_memory(model.device, max_memory) - _solver_bytes(plan)
-    numbers = work.split.solver_numbers or _solver_numbers(plan, room)
-    room -= numbers * _copies(plan) * 4
+    room, numbers = room_beside_solver(plan, max_memory, work.split.solver_numbers)
     per_token, streams = bytes_per_token(model, length), 1 + plan.corrects_drift
     if plan.corrects_drift:  # the references, and the residual stream beside them
         per_token += (max(map(reference_width, plan.trees)) + 2 * model.width) * model.dtype.itemsize
     if not work.split.batch_tokens:
-        fits = _power_of_two(room // per_token)
+        fits = power_of_two(room // per_token)
         if 4 * fits < tokens:
             spare = room - streams * tokens * state_width(model) * model.dtype.itemsize
-            fits = min(fits, SMALL_BATCH, _power_of_two(max(spare // per_token, 4096)))
+            fits = min(fits, SMALL_BATCH, power_of_two(max(spare // per_token, 4096)))
         work.split = Split(max(length, min(fits, 1 << int(ONE_PASS_PADDING * tokens).bit_length())), numbers)
     while True:
         batches = make_batches(rows, work.split.batch_tokens, model.device, ONE_PASS_PADDING)
@@ -86,13 +84,21 @@ def disk_needs(plan: Plan, tokens: int) -> int:
     needed = sum(rows * grids[key].groups(columns) * grids[key].dtype.itemsize for key, (rows, columns) in shapes)
     state = tokens * state_width(model) * model.dtype.itemsize
     hidden = state * (1 + plan.corrects_drift)
-    measured, kept = sensitivity.disk_needs(plan) if plan.measures_sensitivity else (0, 0)
+    measured = sensitivity.disk_needs(plan) if plan.measures_sensitivity else 0
+    kept = backward.most_states(len(plan.trees)) if plan.measures_sensitivity or plan.recipe.has_target else 0
     # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
     needed += measured + max(hidden * (3 if hidden > spare else 2), kept * state - spare)
     return needed + max(state * bool(model.experts) + hidden - spare, 0)  # the experts' tokens
 
 
-def _power_of_two(size: int) -> int:
+def room_beside_solver(plan: Plan, max_memory: float | None, numbers: int = 0) -> tuple[int, int]:
+    """The bytes that are left for hidden states and batches, and how many numbers of experts to solve at once."""
+    room = device_memory(plan.model.device, max_memory) - _solver_bytes(plan)
+    numbers = numbers or _solver_numbers(plan, room)
+    return room - numbers * _copies(plan) * 4, numbers
+
+
+def power_of_two(size: int) -> int:
     """Rounded down, so that small changes in free memory do not change the split, and with it the bytes."""
     return 1 << (max(size, 1).bit_length() - 1)
 
@@ -116,7 +122,7 @@ def _solver_numbers(plan: Plan, room: int) -> int:
     """How many weights and Hessian entries of experts to solve at once."""
     if not any(group.experts for tree in plan.trees for group in tree.groups):
         return 1
-    return min(_power_of_two(room // (3 * 4 * _copies(plan))), MOST_SOLVER_NUMBERS[plan.model.device.type])
+    return min(power_of_two(room // (3 * 4 * _copies(plan))), MOST_SOLVER_NUMBERS[plan.model.device.type])
 
 
 def _loop(

@@ -27,6 +27,7 @@ class Job:
     disk_bytes: int
     configs: dict[str, Any]  # the content of config.json and the like, by file name
     run: Callable[[Work], dict[str, Any]]  # writes the shards, and gives the rest of the report
+    settled: "Callable[[Work], Job] | None" = None  # the job to run, if it takes work to find out
 
 
 def run_job(
@@ -45,6 +46,7 @@ def run_job(
             if only_cleanup_left(folder):
                 report = read_json(folder / REPORT)
             else:
+                job = job.settled(work) if job.settled else job
                 summary = job.summary | _machine(device) | {"resumed_layers": work.finished_layers()}
                 progress.planned(summary | {"output": str(folder)})
                 work.durable = sync

@@ -1,16 +1,16 @@
 """The output folder: whether it may be written, what goes in beside the shards, and putting it in place."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from quantkit.errors import QuantkitError
 from quantkit.loopers.files import sync, write_json
 from quantkit.loopers.work import Work, only_cleanup_left, work_folder
 from quantkit.model.checkpoint import CONFIG, INDEX, QUANTIZATION_FILES, Checkpoint, files_in, read_json
+from quantkit.recipe import as_yaml
 
 REPORT = "quantkit-report.json"
 RECIPE = "quantkit-recipe.yaml"
@@ -40,8 +40,22 @@ def _existing_parent(output: Path) -> Path:
     return next(parent for parent in output.parents if parent.exists())
 
 
+def _side_bytes(source: Checkpoint) -> int:
+    return sum((source.folder / path).stat().st_size for path in source.other_files()[0])
+
+
+def most_bytes_beside_tensors(source: Checkpoint, tensors: list[str], linears: list[str], known: Any) -> int:
+    """A bound for any mix of widths. `known` is what the configs and the report hold for one width.
+
+    A tensor is named in its shard's header and in the index. A Linear has a row in the report, and may come to be
+    named in the config and in the recipe.
+    """
+    names = sum(2 * len(name) + 160 for name in tensors) + sum(8 * len(name) + 600 for name in linears)
+    return _side_bytes(source) + names + len(json.dumps(known, indent=2)) + 32_000
+
+
 def check_space(output: Path, source: Checkpoint, needed: int) -> None:
-    needed += sum((source.folder / path).stat().st_size for path in source.other_files()[0])
+    needed += _side_bytes(source)
     folder = work_folder(output)
     needed -= sum((folder / path).stat().st_size for path in files_in(folder))
     if (free := shutil.disk_usage(_existing_parent(output)).free) < needed:
@@ -66,7 +80,7 @@ def publish(
     write_json(result / INDEX, index)
     files = {*map(str, side_files), *(shard.name for shard in shards), INDEX, REPORT, *configs}
     if "recipe" in report:
-        (result / RECIPE).write_text(yaml.safe_dump(report["recipe"], sort_keys=False), encoding="utf-8")
+        (result / RECIPE).write_text(as_yaml(report["recipe"]), encoding="utf-8")
         files.add(RECIPE)
     report = report | {"files": sorted(files)}
 

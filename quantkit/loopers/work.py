@@ -1,6 +1,6 @@
 """The work folder beside the output, which holds a job's finished steps until all are done.
 
-job.json            what the job is, and how it is split
+job.json            what the job is, how it is split, and what a trial for a target has measured
 model/              the result so far; it has no config.json, so nothing takes it for a model
 step-N.json         says that shard N is finished: its report and the hashes of its files
 step-N.safetensors  what a resumed run needs to run layer N again
@@ -98,6 +98,13 @@ class Work:
     def split(self, split: Split) -> None:
         self._state["split"] = split
         write_json(self.folder / "job.json", self._state)
+
+    def remembered(self, key: str, make: Callable[[], Any]) -> Any:
+        """What `make` gave in an earlier run, if it got that far."""
+        if key not in self._state:
+            self._state[key] = make()
+            write_json(self.folder / "job.json", self._state)
+        return self._state[key]
 
     def shard(self, step: int) -> Path:
         return self.result / f"model-{step + 1:05d}-of-{self.steps:05d}.safetensors"

@@ -1,6 +1,5 @@
 """EXL3's trellis: a tile of 16 x 16 weights is a ring of bits, and each weight is a hash of 16 adjacent ones."""
 
-import time
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -27,12 +26,3 @@ def search(tiles: Tensor, bits: int, codebook: str) -> Tensor:
     best_path, tiles = on(tiles.device, "viterbi").best_path, tiles.clamp(-_LARGEST, _LARGEST)
     seam = best_path(torch.cat([tiles[:, -REACH:], tiles[:, :REACH]], 1), bits, codebook, None)
     return best_path(tiles, bits, codebook, seam[:, REACH] >> bits)
-
-
-def seconds_per_tile(bits: int, device: torch.device) -> float:
-    tiles, times = torch.linspace(-1, 1, 256, device=device).expand(1 if device.type == "cpu" else 64, -1), []
-    for _ in range(5):
-        began = time.perf_counter()
-        search(tiles, bits, "mul1").cpu()
-        times.append(time.perf_counter() - began)
-    return sorted(times)[2] / len(tiles)
