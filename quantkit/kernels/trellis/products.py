@@ -4,8 +4,6 @@ One kernel scales and rotates the inputs, one multiplies them by Q as it decodes
 outputs. A thread decodes an eighth of a ring, which starts on a word, so all its shifts are constants.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -64,9 +62,9 @@ def _decoded(
 def _weights(tiles: tl.tensor, BITS: tl.constexpr, CODEBOOK: tl.constexpr) -> tl.tensor:
     """`[16 * C, 64]` of Q', from pointers `[C, 1, 4]` to the tiles."""
     eighth = tl.arange(0, 8)[None, :, None]
-    words: Any = (tl.load(tiles + ((eighth + 7) % 8 * BITS + BITS - 1)).to(tl.uint32, bitcast=True),)
+    words = (tl.load(tiles + ((eighth + 7) % 8 * BITS + BITS - 1)).to(tl.uint32, bitcast=True),)
     for word in tl.static_range(BITS):
-        words += (tl.load(tiles + (eighth * BITS + word)).to(tl.uint32, bitcast=True),)
+        words += (tl.load(tiles + (eighth * BITS + word)).to(tl.uint32, bitcast=True),)  # type: ignore
     values = tl.permute(_decoded(words, 0, 32, BITS, CODEBOOK), (0, 5, 1, 3, 4, 6, 2, 7))
     return tl.reshape(values, (16 * tiles.shape[0], 64))
 
