@@ -164,14 +164,8 @@ def with_head(tables: Tables, model: StreamedModel, format: Format, grid: Grid, 
         added[f"{head.key}.bias"] = format.bias(bias)
     note = f"The head is tied to the table, and is now stored apart, in {table.nbytes / 1e6:,.1f} MB."
     notes = [note + " With --head-bits 16 it stays tied." * (not tables.tasks)] * model.tied
-    return Tables(
-        [*tables.tasks, Task(table, TRELLIS)],
-        [],
-        dropped,
-        added,
-        model.tied,
-        tables.notes[-1:] * bool(tables.tasks) + notes,
-    )
+    notes += _foreign(tables, format)
+    return Tables([*tables.tasks, Task(table, TRELLIS)], [], dropped, added, model.tied, notes)
 
 
 def _grid(options: TableOptions, end: End, model: StreamedModel, signed_scales: bool) -> Grid:
@@ -193,9 +187,11 @@ def _notes(tables: Tables, shared: bool, options: TableOptions, format: Format) 
         notes.append(f"{why}, so the head is stored apart from the table, in {size:,.1f} MB.")
     elif tables.unties:
         notes.append("The config ties the head to the table, but the two differ, so the result's config does not.")
-    if not all(table.native for table in tables.every):
-        notes.append(
-            f"The format {format.name} has no form for such a table, so only quantkit reads the result. "
-            "For an engine, move the source or the result with `quantkit convert --format compressed-tensors`."
-        )
-    return notes
+    return notes + _foreign(tables, format)
+
+
+def _foreign(tables: Tables, format: Format) -> list[str]:
+    note = f"The format {format.name} has no form for such a table, so only quantkit reads the result."
+    if format.name != TRELLIS:
+        note += " For an engine, move the source or the result with `quantkit convert --format compressed-tensors`."
+    return [] if all(table.native for table in tables.every) else [note]

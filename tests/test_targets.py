@@ -55,7 +55,9 @@ def test_the_choice_is_the_best_that_fits(seed):
 def test_many_choices_fill_the_budget():
     draw = random.Random(0)
     sizes = [[size * bits for bits in range(2, 9)] for size in (draw.randrange(10**6, 10**8) for _ in range(200))]
-    losses = [[own[0] * cost * 4.0**-bits for bits in range(7)] for own in sizes for cost in [draw.lognormvariate(0, 1)]]
+    losses = [
+        [own[0] * cost * 4.0**-bits for bits in range(7)] for own in sizes for cost in [draw.lognormvariate(0, 1)]
+    ]
     budget = sum(own[2] for own in sizes)
     chosen = knapsack.choose(sizes, losses, budget)
     assert 0.999 * budget < sum(own[place] for own, place in zip(sizes, chosen, strict=True)) <= budget

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -68,6 +69,11 @@ def size(count: float) -> str:
 def grids(schemes: list[dict[str, Any]]) -> str:
     if len(schemes) == 1:
         return grid_in_words(schemes[0])
+    if len(schemes) > 4:
+        counts = Counter[int]()
+        for scheme in schemes:
+            counts[scheme["bits"]] += scheme["linears"]
+        return "Linears by bits: " + ", ".join(f"{count} at {bits}" for bits, count in sorted(counts.items()))
     return "; ".join(f"{grid_in_words(scheme)} ({scheme['linears']} Linears)" for scheme in schemes)
 
 
