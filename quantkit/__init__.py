@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from quantkit.runtime.loading import load
     from quantkit.serving import serve
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "QuantkitError", "compare", "convert", "evaluate", "generate", "inspect", "load", "quantize",
     "requantize_embeddings", "serve",
