@@ -14,7 +14,7 @@ import tiny  # noqa: E402
 
 
 def pytest_addoption(parser):
-    for engine in ("vllm", "sglang"):
+    for engine in ("vllm", "sglang", "exllamav3"):
         parser.addoption(f"--{engine}-python", help=f"a Python that has {engine}, to try its weight loader")
     parser.addoption(
         "--peer-python", help="a Python that has other quantizers, to read their files and be read by them"

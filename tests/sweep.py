@@ -139,6 +139,15 @@ def try_engine(python, engine, work, results):
     return outcomes
 
 
+def record(outcomes):
+    """Replaces the outcomes of these engines, and keeps those of the others."""
+    heading = (
+        "# What each engine's loader does with our result. tests/sweep.py and tests/sweep_exllama.py write this.\n"
+    )
+    every = yaml.safe_load(LOADERS.read_bytes()) | outcomes
+    LOADERS.write_text(heading + yaml.safe_dump(every, sort_keys=False, default_flow_style=None, width=100))
+
+
 def word(loader, kind):
     """For the default format, and then the others in which the loader does something else."""
     if kind in loader["lacks"]:
@@ -197,10 +206,7 @@ def main():
                 for name, python in zip(SERVERS, pythons, strict=True)
             ]
         outcomes = {name: job.result() for name, job in zip(SERVERS, jobs, strict=True)}
-        heading = (
-            "# What each engine's loader does with our result, by format and model type. tests/sweep.py writes this.\n"
-        )
-        LOADERS.write_text(heading + yaml.safe_dump(outcomes, sort_keys=False, default_flow_style=None, width=100))
+        record(outcomes)
     write_table(results)
     sys.exit(any(result["result"] == "FAILS" for result in results.values()))
 

@@ -9,6 +9,7 @@ import pytest
 import reader
 import shrink
 import sweep
+import sweep_exllama
 import tiny
 import torch
 from transformers import AutoModelForCausalLM
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM
 import quantkit
 from quantkit.engines import servers
 from quantkit.formats import every_format
+from quantkit.model.exceptions import loader_results
 from quantkit.schemes import SCHEMES
 
 MIXED = [{"match": "self_attn", "bits": 8}, {"match": "o_proj", "layers": 1, "skip": True}]
@@ -174,3 +176,62 @@ def test_the_engines_own_loader_on_every_scheme_and_format(engine, request, tmp_
     for out, result in sweep.run_loader(python, engine, list(expected))[1].items():
         if "Blackwell" not in result["detail"]:
             assert result["outcome"] in (("raises", "lacks") if expected[out] is False else ("loads",)), result
+
+
+@pytest.fixture
+def exllamav3(request):
+    return request.config.getoption("exllamav3_python") or pytest.skip("needs --exllamav3-python")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "reason"),
+    [
+        ("phi3", "Phi3", "only if a rule skips mlp.gate_up_proj and self_attn.qkv_proj"),
+        ("llama", "Laguna", "with wrong weights"),
+        ("llama", "Unheard", "does not have this architecture"),
+    ],
+)
+def test_exllamav3_is_judged_by_the_models_class(kind, name, reason, tmp_path, out):
+    source = tiny.save(tmp_path / "source", kind, num_hidden_layers=1)
+    tiny.edit_config(source, architectures=[f"{name}ForCausalLM"])
+    with pytest.raises(quantkit.QuantkitError, match=reason):
+        sweep_exllama.quantize(source, out, engine="exllamav3")
+
+
+def test_exllamav3s_own_loader_on_every_architecture(exllamav3, tmp_path):
+    assert sweep_exllama.try_architectures(exllamav3, tmp_path) == loader_results()["exllamav3"]
+
+
+def test_exllamav3s_own_loader_on_other_settings(exllamav3, tmp_path):
+    tied, ragged = {"tie_word_embeddings": True}, {"intermediate_size": 160, "vocab_size": 600}
+    skipped = [{"match": "down_proj", "layers": 0, "skip": True}, {"match": "self_attn", "layers": 1, "skip": True}]
+    jobs = [
+        *(("llama", {}, {"bits": bits, "codebook": name}, "loads") for bits, name in ((1, "mcg"), (8, "3inst"))),
+        *(("qwen2", changes, {"head_bits": bits}, "loads") for changes in ({}, tied) for bits in (4, 16)),
+        ("qwen2", ragged, {"rules": skipped}, "loads"),
+        ("llama", ragged | {"attention_bias": True, "mlp_bias": True}, {}, "loads"),
+        ("qwen2", {"hidden_size": 192}, {}, "loads"),
+        ("gpt_oss", {"hidden_size": 192, "intermediate_size": 192}, {}, "loads"),
+        (
+            "qwen3_moe",
+            {"moe_intermediate_size": 96},
+            {"rules": [{"match": "experts", "layers": 1, "bits": 5}]},
+            "loads",
+        ),
+        ("qwen3_moe", {}, {"rules": [{"match": "experts", "layers": 1, "skip": True}]}, "loads"),
+        ("llama", {}, {"embedding_bits": 8}, "raises"),
+        ("deepseek_v3", {}, {}, "raises"),
+        ("glm4", {}, {}, "raises"),
+        ("qwen4", tied | {"text_config": tied}, {"head_bits": 16}, "raises"),
+        ("gemma3_text", {}, {}, "raises"),
+        ("gpt2", {}, {}, "lacks"),
+        ("llama", {"num_hidden_layers": 1, "intermediate_size": 55424}, {"rules": [skipped[0]]}, "wrong"),
+    ]
+    expected = {}
+    for number, (kind, changes, settings, outcome) in enumerate(jobs):
+        source, out = sweep_exllama.save(tmp_path / f"source-{number}", kind, **changes), tmp_path / f"{kind}-{number}"
+        verdict = sweep_exllama.quantize(source, out, **settings)["engines"]["exllamav3"]
+        assert (verdict["loads"] is False) == (outcome != "loads"), (out, verdict)
+        expected[out] = outcome
+    results = sweep_exllama.run_loader(exllamav3, list(expected))[1]
+    assert {out: result["outcome"] for out, result in results.items()} == expected

@@ -1,4 +1,4 @@
-# What each engine's loader does with our result, by format and model type. tests/sweep.py writes this.
+# What each engine's loader does with our result. tests/sweep.py and tests/sweep_exllama.py write this.
 vllm:
   version: 0.36.0
   lacks: [big_bird, gpt_neo, gpt_neox_japanese, megatron-bert, mpt, rembert, roformer, rwkv, xglm]
@@ -166,3 +166,39 @@ sglang:
       llava_next, llava_next_video, llava_onevision, ministral, nanochat, nemotron, omniasr, qwen2_5_omni_thinker,
       qwen3_omni_moe_thinker, recurrent_gemma, seed_oss, smollm3, smolvlm, solar_open, vaultgemma, vibevoice_asr,
       video_llama_3, video_llava, vipllava, voxtral, youtu]
+exllamav3:
+  version: 1.7.4
+  loads: [AfmoeForCausalLM, ApertusForCausalLM, ArceeForCausalLM, Cohere2ForCausalLM, CohereForCausalLM,
+    DeepseekV3ForCausalLM, Dots1ForCausalLM, Ernie4_5_MoeForCausalLM, Exaone4ForCausalLM, Gemma2ForCausalLM,
+    Gemma3ForConditionalGeneration, Gemma4ForConditionalGeneration, Gemma4UnifiedForConditionalGeneration,
+    Glm4ForCausalLM, Glm4MoeForCausalLM, Glm4MoeLiteForCausalLM, Glm4vForConditionalGeneration, Glm4vMoeForConditionalGeneration,
+    GlmMoeDsaForCausalLM, GptOssForCausalLM, HYV3ForCausalLM, HyperCLOVAXForCausalLM, Lfm2ForCausalLM,
+    Lfm2MoeForCausalLM, Lfm2VlForConditionalGeneration, Lfm3ForCausalLM, Lfm3VlForConditionalGeneration,
+    LlamaForCausalLM, MiniMaxM2ForCausalLM, Ministral3ForCausalLM, Mistral3ForConditionalGeneration, MistralForCausalLM,
+    MixtralForCausalLM, MuseGlimmerForConditionalGeneration, NemotronHForCausalLM, Olmo3ForCausalLM, Phi3ForCausalLM,
+    Qwen2ForCausalLM, Qwen2_5_VLForConditionalGeneration, Qwen3ForCausalLM, Qwen3MoeForCausalLM, Qwen3NextForCausalLM,
+    Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration, Qwen3_5ForConditionalGeneration,
+    Qwen3_5MoeForConditionalGeneration, Qwen4ExpForConditionalGeneration, Qwen4ForConditionalGeneration,
+    Qwen4MoeForConditionalGeneration, SeedOssForCausalLM, SmolLM3ForCausalLM, SolarOpenForCausalLM]
+  raises: []
+  wrong: [LagunaForCausalLM, Mistral3ForConditionalGeneration mistral4]
+  untried: [BailingMoeV3ForCausalLM, DFlash2DraftModel, DFlashDraftModel, DFlashLagunaForCausalLM, DeciLMForCausalLM,
+    DeepseekV41ForCausalLM, DeepseekV4ForCausalLM, Ernie4_5_ForCausalLM, Gemma3ForCausalLM, Gemma4AssistantForCausalLM,
+    Glm5NextForConditionalGeneration, HCXVisionV2ForCausalLM, HYV4FlashForConditionalGeneration, IQuestCoderForCausalLM,
+    Inkling2LoopForConditionalGeneration, KimiLinearForCausalLM, MiMoForCausalLM, MiMoV2ForCausalLM, MuseGlimmerAssistantModel,
+    NanbeigeForCausalLM, NemotronH_Omni_Reasoning_V3, OlmoHybridForCausalLM, Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM,
+    Qwen4ForCausalLM, Qwen4MoeForCausalLM, SenseNovaLoopForConditionalGeneration, Spark2_5ForCausalLM,
+    Step3p5ForCausalLM, Step3p7ForConditionalGeneration]
+  dense:
+    DeepseekV3ForCausalLM: [self_attn.kv_b_proj]
+    Glm4ForCausalLM: [mlp.gate_up_proj]
+    Glm4MoeLiteForCausalLM: [self_attn.kv_b_proj]
+    Glm4vForConditionalGeneration: [mlp.gate_up_proj]
+    GlmMoeDsaForCausalLM: [self_attn.kv_b_proj]
+    Phi3ForCausalLM: [mlp.gate_up_proj, self_attn.qkv_proj]
+  ignores:
+    Ernie4_5_MoeForCausalLM: [mlp.moe_statics.e_score_correction_bias]
+    MiniMaxM2ForCausalLM: [block_sparse_moe.e_score_correction_bias]
+  table: {DeepseekV4ForCausalLM: embed, Gemma3ForCausalLM: .model.embed_tokens, Qwen3_5ForCausalLM: model.language_model.embed_tokens,
+    Qwen3_5MoeForCausalLM: model.language_model.embed_tokens, Qwen4ForCausalLM: model.language_model.embed_tokens,
+    Qwen4MoeForCausalLM: model.language_model.embed_tokens}
