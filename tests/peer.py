@@ -1,6 +1,7 @@
 """Other tools as writers and readers. Run it with a Python that has them (docs/formats.md), on a CPU.
 
 peer.py read IDS FOLDER...   saves each folder's logits for the token ids in the file IDS, as FOLDER.logits
+peer.py decode FOLDER...     saves the weights that GPTQModel decodes from each folder's trellises, as FOLDER.weights
 peer.py open FOLDER          gives the folder to GPTQModel's own loader
 peer.py write SOURCE WORK    quantizes SOURCE with each tool, into WORK/NAME, and saves the weights that the tool's own
                              loader gives, as WORK/NAME.weights
@@ -25,6 +26,10 @@ def load(folder):
     method = config["quantization_config"]["quant_method"]
     if method == "modelopt":
         return load_modelopt(folder, config)
+    if method == "exl3":
+        from gptqmodel import GPTQModel
+
+        return GPTQModel.load(str(folder), device="cpu", backend="exl3_torch", dtype=torch.float32).model
     per_channel = config["quantization_config"].get("group_size") == -1  # the kernel that transformers picks has none
     if method in ("gptq", "awq") and (
         "transformers_weights" in config or "meta" in config["quantization_config"] or per_channel
@@ -38,11 +43,28 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options)
 
 
+def tensors(folder):
+    return {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+
+
+def trellises(folder):
+    """Each weight, with its padding."""
+    from gptqmodel.nn_modules.exllamav3_torch import ExllamaV3TorchLinear
+
+    stored, found = tensors(folder), {}
+    for module in (name.removesuffix(".trellis") for name in stored if name.endswith(".trellis")):
+        own = {name.rpartition(".")[2]: tensor for name, tensor in stored.items() if name.startswith(f"{module}.")}
+        sizes = {"in_features": len(own["suh"]), "out_features": len(own["svh"])}
+        linear = ExllamaV3TorchLinear.from_tensors(name=module, tensors=own, **sizes)
+        found[f"{module}.weight"] = linear.get_weight_tensor(torch.float32).T
+    return found
+
+
 def load_modelopt(folder, config):
     """ModelOpt has no loader for what it exports, but its tensor classes decode it."""
     from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
 
-    stored = {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+    stored = tensors(folder)
     algorithm = config.pop("quantization_config")["quant_algo"]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
     for name, weight in model.named_parameters():
@@ -147,6 +169,10 @@ def main(command, first, *rest):
     if command == "read":
         for folder in map(Path, rest):
             torch.save(load(folder)(torch.load(first), use_cache=False).logits.float(), f"{folder}.logits")
+        return
+    if command == "decode":
+        for folder in map(Path, (first, *rest)):
+            torch.save(trellises(folder), f"{folder}.weights")
         return
     if command == "open":
         from gptqmodel import GPTQModel

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import reader
 import shrink
+import sweep_exllama
 import tiny
 import torch
 
 import quantkit
 from quantkit.formats import every_format
 from quantkit.formats.contents import read_contents
+from quantkit.formats.exl3 import GPTQMODEL_TYPES
 from quantkit.model.checkpoint import open_checkpoint
 
 SCRIPT = Path(__file__).with_name("peer.py")
@@ -114,4 +116,47 @@ def test_gptqmodel_refuses_a_table_that_only_quantkit_reads(peer, tmp_path, out)
     source = tiny.save(tmp_path / "source", "llama", tokenizer=True, tie_word_embeddings=True)
     quantkit.quantize(source, out, method="rtn", format="gptq", embedding_bits=8)
     with pytest.raises(AssertionError, match="would-load-this-table-wrongly"):
+        peer("open", out)
+
+
+def test_gptqmodel_decodes_our_trellises(peer, tmp_path):
+    """Random codes reach more of a codebook than fitted ones."""
+    source = tiny.save(tmp_path / "source", "llama", num_hidden_layers=1, intermediate_size=160, vocab_size=600)
+    jobs = {tmp_path / f"{name}-{bits}": (name, bits) for name in ("mul1", "mcg", "3inst") for bits in range(1, 9)}
+    for folder, (codebook, bits) in jobs.items():
+        sweep_exllama.quantize(source, folder, codebook=codebook, bits=bits, head_bits=9 - bits)
+    peer("decode", *jobs)
+    for folder in jobs:
+        ours, theirs = tiny.decoded(folder), torch.load(f"{folder}.weights")
+        assert len(theirs) == 8 and "lm_head.weight" in theirs
+        for name, weight in theirs.items():
+            rows, columns = ours[name].shape
+            assert not weight[rows:].any() and not weight[:, columns:].any()
+            # It does not round the codebook's values to float16.
+            assert distance(weight[:rows, :columns], ours[name]) < 2**-11, (folder.name, name)
+
+
+def test_gptqmodel_runs_our_trellises(peer, rows, tmp_path):
+    tied = {"tie_word_embeddings": True}
+    jobs = {tmp_path / kind: (kind, {}, {}) for kind in GPTQMODEL_TYPES} | {
+        tmp_path / "skipped": ("llama", {}, {"rules": [{"match": "mlp", "layers": 1, "skip": True}]}),
+        tmp_path / "untied": ("qwen2", tied, {"codebook": "mcg", "bits": 2}),
+        tmp_path / "tied": ("qwen2", tied, {"codebook": "3inst", "head_bits": 16}),
+    }
+    for folder, (kind, changes, settings) in jobs.items():
+        source = shrink.save(tmp_path / f"{folder.name}-source", kind, torch.bfloat16, num_key_value_heads=4, **changes)
+        tiny.save_tokenizer(source)
+        sweep_exllama.quantize(source, folder, **settings)
+    torch.save(ids := tiny.read_rows(rows)[:1], tmp_path / "ids")  # larger products it may compute in bfloat16
+    peer("read", tmp_path / "ids", *jobs)
+    for folder in jobs:
+        ours, theirs = quantkit.load(folder, device="cpu", dtype="float32")(ids).logits, torch.load(f"{folder}.logits")
+        by_token = (theirs - ours).norm(dim=-1) / ours.norm(dim=-1)
+        assert by_token.median() < 3e-3, folder.name  # the median, since a few tokens change their experts
+
+
+@pytest.mark.parametrize("kind", ["phi3", "mixtral"])
+def test_gptqmodel_stops_where_it_would_not_find_our_trellises(kind, peer, tmp_path, out):
+    sweep_exllama.quantize(tiny.save(tmp_path / "source", kind, tokenizer=True), out)
+    with pytest.raises(AssertionError, match="Unknown quantization format"):
         peer("open", out)

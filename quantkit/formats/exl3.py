@@ -18,6 +18,11 @@ from quantkit.model.shards import Derived, Entry
 from quantkit.trellis import Trellis
 
 CODES, SIDE_FILE = "trellis", "quantization_config.json"
+GPTQMODEL_FILE = "quantize_config.json"  # it reads this in place of config.json
+GPTQMODEL_TYPES = (
+    "apertus", "arcee", "cohere", "cohere2", "dots1", "exaone4", "gemma2", "hyperclovax", "llama", "ministral3",
+    "mistral", "olmo3", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "seed_oss", "smollm3", "solar_open",
+)  # fmt: skip
 VERSION = "1.7.4"  # of ExLlamaV3, whose layout this is
 DENSE = 16  # the bits of a head that is not quantized
 _MARKERS = ("mcg", "mul1")  # a tensor of that name selects the codebook
@@ -59,6 +64,18 @@ def _signs(words: Tensor) -> Tensor:
 
 def _padded_bias(bias: Tensor) -> Tensor:
     return pad(bias, (0, padded(len(bias)) - len(bias))).half()
+
+
+def _described(entry: Entry) -> Config:
+    """With its type as ExLlamaV3 spells it, and as GPTQModel does."""
+    types = {"dtype": str(entry.dtype), "torch_dtype": str(entry.dtype).removeprefix("torch.")}
+    return {"shape": list(entry.shape), "n_bytes": entry.nbytes} | types
+
+
+def _suits_gptqmodel(declaration: Declaration) -> bool:
+    """It leaves a Linear unfilled, and only warns, if it has another name for it. Without its file it stops."""
+    names, kind = declaration.model.names, declaration.model.module.config.model_type
+    return kind in GPTQMODEL_TYPES and all(name == key for name, key in names.stored.items())
 
 
 class Exl3(Format):
@@ -107,16 +124,17 @@ class Exl3(Format):
         storage = {
             key: self._storage(key, codec, shape, declaration) for key, (codec, shape) in (coded | heads).items()
         }
-        return {SIDE_FILE: config | {"tensor_storage": storage}}
+        whole = config | {"tensor_storage": storage}
+        # GPTQModel would take the version for the name of a format, and it refuses more than 8 bits for a head.
+        refused = ["version"] + ["head_bits"] * (config.get("head_bits") == DENSE)
+        theirs = {key: value for key, value in whole.items() if key not in refused}
+        return {SIDE_FILE: whole} | ({GPTQMODEL_FILE: theirs} if _suits_gptqmodel(declaration) else {})
 
     def _storage(self, key: str, codec: Codec, shape: Shape, declaration: Declaration) -> Config:
         layout, grid = codec.layout(shape), codec.grid
         if bias := declaration.model.checkpoint.tensors.get(f"{key}.bias"):
             layout["bias"] = self.bias(bias)
-        stored = {
-            f"{key}.{leaf}": {"shape": list(entry.shape), "n_bytes": entry.nbytes, "dtype": str(entry.dtype)}
-            for leaf, entry in layout.items()
-        }
+        stored = {f"{key}.{leaf}": _described(entry) for leaf, entry in layout.items()}
         marker = {f"{name}_multiplier": MULTIPLIERS[name] for name in _MARKERS if name == grid.codebook}
         return {"stored_tensors": stored, "quant_format": self.name, "bits_per_weight": grid.rate} | marker
 
