@@ -139,7 +139,15 @@ def autoround_job(options: argparse.Namespace) -> Job:
 def exllama_job(options: argparse.Namespace) -> Job:
     import torch
     from exllamav3.conversion import convert_model
+    from exllamav3.modules import Linear
     from safetensors.torch import save_file
+
+    def trimming(self: Any, *args: Any, build: Any = Linear.__init__, **kwargs: Any) -> None:
+        """As it is, its MLP cannot run with a hidden size that 128 does not divide, such as SmolLM2's."""
+        build(self, *args, **kwargs)
+        self.trim_padded_out |= self.key.endswith("down_proj")
+
+    Linear.__init__ = trimming
 
     def run(model: Path, output: Path, ids: list[list[int]]) -> None:
         with tempfile.TemporaryDirectory(dir=output.parent) as work:

@@ -33,10 +33,8 @@ def assign(
     places, changed = _places(model, trees), changes(recipe, model, trees)
     base = recipe.model_dump(include=_SETTINGS) | {"skip": False, "option": "--group-size"}
     choices(base, dtype)  # its mistakes are not a rule's
-    settings: dict[str, dict[str, Any]] = {
-        key: base
-        | {"skip": format.only_experts and model.path(*place).rpartition(".")[0] not in model.experts}
-        | changed[key]
+    settings = {
+        key: base | {"skip": _left_dense(model, model.path(*place), format)} | changed[key]
         for key, place in places.items()
     }
     widths = {key: trees[index].shapes[name][1] for key, (index, name) in places.items() if not settings[key]["skip"]}
@@ -63,6 +61,10 @@ def assign(
             names = [each.first for each in with_seconds([group])]
             _check_experts([part.key for name in names for part in model.parts(index, name)], treatments)
     return treatments, default or recipe.group_size
+
+
+def _left_dense(model: StreamedModel, path: str, format: Format) -> bool:
+    return path.endswith(format.leaves_dense) or (format.only_experts and path.rpartition(".")[0] not in model.experts)
 
 
 def _places(model: StreamedModel, trees: list[LayerTree]) -> dict[str, tuple[int, str]]:

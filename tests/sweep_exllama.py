@@ -87,7 +87,7 @@ def try_architectures(python, work):
             tables[name] = source["table"]
         elif "quantizes" in source:
             try:
-                quantize(work / name / "source", out := work / name / "exl3")
+                quantize(work / name / "source", out := work / name / "exl3", rules=[{"bits": 4}])  # kv_b_proj too
             except quantkit.QuantkitError as error:
                 print(name, "is refused:", error)
                 continue

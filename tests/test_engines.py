@@ -196,6 +196,10 @@ def test_exllamav3_is_judged_by_the_models_class(kind, name, reason, tmp_path, o
     tiny.edit_config(source, architectures=[f"{name}ForCausalLM"])
     with pytest.raises(quantkit.QuantkitError, match=reason):
         sweep_exllama.quantize(source, out, engine="exllamav3")
+    if name == "Laguna":
+        sweep_exllama.quantize(source, out)
+        assert json.loads((out / "config.json").read_text())["architectures"] == ["LagunaForCausalLMNotForEngines"]
+        assert "wrong weights" in quantkit.inspect(out)["engines"]["exllamav3"]["reason"]
 
 
 def test_exllamav3s_own_loader_on_every_architecture(exllamav3, tmp_path):
@@ -220,7 +224,8 @@ def test_exllamav3s_own_loader_on_other_settings(exllamav3, tmp_path):
         ),
         ("qwen3_moe", {}, {"rules": [{"match": "experts", "layers": 1, "skip": True}]}, "loads"),
         ("llama", {}, {"embedding_bits": 8}, "raises"),
-        ("deepseek_v3", {}, {}, "raises"),
+        ("deepseek_v3", {}, {}, "loads"),
+        ("deepseek_v3", {}, {"rules": [{"match": "kv_b_proj", "bits": 4}]}, "raises"),
         ("glm4", {}, {}, "raises"),
         ("qwen4", tied | {"text_config": tied}, {"head_bits": 16}, "raises"),
         ("gemma3_text", {}, {}, "raises"),

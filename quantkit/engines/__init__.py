@@ -19,7 +19,8 @@ _STOPS = {
     "sglang": ("use_ngram_embedding", "sglang-would-load-this-model-wrongly"),
 }
 _TABLE = "-this-table-"  # in place of "-this-model-", where only a table or a head is at fault
-_UNKNOWN = "NotForEngines"  # checkpoints of 0.3.0 stop both servers with this ending on their architecture
+# This ending on the architecture stops ExLlamaV3. Checkpoints of 0.3.0 stop both servers with it.
+_UNKNOWN = "NotForEngines"
 
 
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
@@ -53,6 +54,8 @@ def guarded(config: Config, found: dict[str, Verdict], engine: str | None) -> Co
     for name, (key, value) in _STOPS.items():
         if found[name].silent or found[name].for_tables:
             config[key] = value if found[name].silent else value.replace("-this-model-", _TABLE)
+    if "exllamav3" in found and found["exllamav3"].silent:
+        config["architectures"] = [name.removesuffix(_UNKNOWN) + _UNKNOWN for name in config["architectures"]]
     return config
 
 

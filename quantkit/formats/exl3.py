@@ -80,6 +80,7 @@ def _suits_gptqmodel(declaration: Declaration) -> bool:
 
 class Exl3(Format):
     name, holds, methods, mixes = "exl3", "what --method exl3 makes", ("exl3",), True
+    leaves_dense = ("kv_b_proj",)
 
     def takes(self, grid: Grid) -> bool:
         return grid.codebook is not None

@@ -32,6 +32,7 @@ class Format(ABC):
     scalar: tuple[int, ...] = ()  # the shape of a single number
     half_scales = False
     only_experts = False
+    leaves_dense: tuple[str, ...] = ()  # the ends of the names of Linears that its engine reads only so
 
     @abstractmethod
     def takes(self, grid: Grid) -> bool: ...

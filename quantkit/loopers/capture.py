@@ -50,6 +50,7 @@ class Capture:
         self.layer, self.tree, self.model, self.index = layer, layer.tree, layer.plan.model, layer.index
         self.batches, self.hidden, self.original, self.sensitivity = batches, hidden, original, sensitivity
         self.solver_numbers, self.arrivals = solver_numbers, Arrivals(batches, hidden.sibling())
+        self.follows_stream = layer.plan.corrects_drift and bool(self.tree.writers)  # a trial too, for its sinks
         self.exact = self.model.cast(self.index, layer.source)
         self.running = dict(self.exact)
         self.pending: list[InputGroup] = []
@@ -89,7 +90,7 @@ class Capture:
     def _forward(self, number: int, states: Activations) -> State:
         state = states[number]
         # Before the first layer both streams are the same, so any common start will do.
-        followed = state and self.original is not None and self.tree.writers
+        followed = state and self.follows_stream
         self.stream = self.batches[number].tokens(state[0]).clone() if followed else 0
         try:
             return self.model.run_layer(self.index, self.batches[number].ids, state)
@@ -111,7 +112,7 @@ class Capture:
         with ExitStack() as hooks:
             for group in self.pending:
                 hooks.enter_context(module(group.inlet).register_forward_pre_hook(partial(before, group)))
-            for name in self.tree.writers if self.original is not None else ():
+            for name in self.tree.writers if self.follows_stream else ():
                 hooks.enter_context(module(name).register_forward_hook(partial(add, name)))
             yield
 
@@ -175,8 +176,11 @@ class Capture:
         if self.layer.balances_inputs(group):
             step = sample_step(self.batches[-1].span.stop)
             self.tokens.append(x[-batch.span.start % step :: step].clone())
+        weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
+        if weights is None and not writer and isinstance(self.stream, Tensor):
+            weights = sink_emphasis(self.stream).to(x.dtype)
         if self.original is None:
-            self.hessian.add(x)
+            self.hessian.add(x if weights is None else x * weights)
             return
         self.drift = self.drift or Drift(linear.weight[None], of_outputs=writer)
         reference = self.references.pop(group.first)
@@ -185,9 +189,6 @@ class Capture:
         shares = (
             relevance(self.stream, bool(self.model.experts)) if writer and isinstance(self.stream, Tensor) else None
         )
-        weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
-        if weights is None and not writer and isinstance(self.stream, Tensor):
-            weights = sink_emphasis(self.stream).to(x.dtype)
         middle = middle_token(batch.lengths)  # batches of one row take turns
         for start, stop in pairwise([*range(0, middle, PIECE), *range(middle, len(x), PIECE), len(x)]):
             part = x[start:stop]

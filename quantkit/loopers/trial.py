@@ -1,4 +1,4 @@
-"""What each Linear's errors cost in KL: every layer is quantized quickly, and its errors meet the gradients.
+"""What each Linear's errors cost in KL: every layer is quantized by itself, and its errors meet the gradients.
 
 Half of the rows calibrate and the others score, since errors look too small on the tokens that they were fitted to.
 """
@@ -29,7 +29,7 @@ def measure(plan: Plan, work: Work, max_memory: float | None, progress: Progress
     assert plan.sample
     model, fitted, others = plan.model, plan.sample.rows[::2], plan.sample.rows[1::2] or plan.sample.rows
     scored = others[: max(sum(total <= SCORED_TOKENS for total in accumulate(map(len, others))), 8)]
-    recipe = plan.recipe.model_copy(update={"effort": "fast"})
+    recipe = plan.recipe.model_copy(update={"effort": "balanced" if plan.corrects_drift else "fast"})
     plan = replace(plan, recipe=recipe, sample=replace(plan.sample, rows=fitted), trial=True)
     room, numbers = room_beside_solver(plan, max_memory)
     fits = power_of_two(room // (8 * bytes_per_token(model, max(map(len, fitted + scored)))))

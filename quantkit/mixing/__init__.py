@@ -20,8 +20,8 @@ from quantkit.schemes import PER_CHANNEL, TRELLIS, name_of
 
 TRIAL_BITS = 4
 # The KL of integers of 2 to 8 bits beside that of 4, and how it grows when a group doubles.
-INTEGERS = [24, 4.5, 1, 0.24, 0.06, 0.015, 0.004]
-X = dict(growth=1.12)
+INTEGERS = [20, 4.2, 1, 0.26, 0.067, 0.017, 0.0045]
+GROUP_GROWTH = 1.22
 
 
 def provisional(recipe: Recipe) -> Recipe:
@@ -84,7 +84,7 @@ class Mix:
 def _error(grid: Grid, group: InputGroup) -> float:
     if grid.codebook:
         return ERRORS[grid.bits - 1]
-    return INTEGERS[grid.bits - 2] * X["growth"] ** log2(grid.group_size or group.columns)
+    return INTEGERS[grid.bits - 2] * GROUP_GROWTH ** log2(grid.group_size or group.columns)
 
 
 def _beside_tensors(plan: Plan, source: Checkpoint, summary: dict[str, Any]) -> int:

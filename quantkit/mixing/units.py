@@ -80,7 +80,8 @@ def _tied(plan: Plan, engine: str) -> list[list[Member]]:
 
 
 def _variants(grid: Grid, keeps_groups: bool) -> Iterator[Grid]:
+    """One scale for each channel costs more KL than its bytes would gain, and far more where there are outliers."""
     for bits in (4, 8) if grid.inputs else range(1 if grid.codebook else 2, 9):
-        sizes = [grid.group_size] if keeps_groups or grid.codebook else [*ENGINE_GROUPS, None]
+        sizes = [grid.group_size] if keeps_groups or grid.codebook else ENGINE_GROUPS
         for size in [None] if grid.inputs and bits == 8 else sizes:
             yield replace(grid, bits=bits, group_size=size)

@@ -25,10 +25,11 @@ from quantkit.trellis import Trellis, Trellises
 
 UNFED = "coded without error feedback: the Hessian has no factorization"
 # For 1 to 8 bits: the size of Gaussian numbers that a codebook of size 1 codes best, and the error that it makes then.
-GAINS = (1.0, 1.0, 1.0, 0.95, 0.9, 0.87, 0.85, 0.85)
-ERRORS = tuple(excess * 4.0**-bits for bits, excess in enumerate((1.07, 1.1, 1.14, 1.18, 1.25, 1.35, 1.5, 1.8), 1))
+GAINS = (1.12, 1.0, 0.94, 0.91, 0.87, 0.84, 0.78, 0.69)
+ERRORS = tuple(over * 4.0**-bits for bits, over in enumerate((1.09, 1.1, 1.12, 1.14, 1.18, 1.25, 1.38, 1.48), 1))
 FLOOR = 1e-3  # of a mean: the least size of a row or a column, and the least cost of a column's error
-X = dict(rounds=4, power=1.0, wpower=1.0, after=0.0, order=True, gain=1.0, floor=1e-3, shrink=1.0, rate=0.25)
+ROUNDS = 4
+X = dict(after=0.5)
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def exl3(problem: Problem, effort: str | None, seed: int, trial: bool = False) -
         errors[..., part.span][matrices, back[:, :width], : len(part.rows)] = weight[:, rows].mT.float()
 
     assert grid.codebook
-    size = gain(grid.bits, grid.codebook) * X["gain"]
+    size = gain(grid.bits, grid.codebook)
     step = size * (12 * ERRORS[grid.bits - 1]) ** 0.5
     code = partial(_noisy, step) if trial else partial(_coded, grid.bits, grid.codebook)
     symbols = torch.empty(count, order.shape[1] // TILE, errors.shape[2] // TILE, 256, dtype=torch.uint8, device=device)
@@ -99,7 +100,7 @@ def _block_order(problem: Problem) -> Tensor:
     """The columns `[B, K]`, with the blocks whose errors cost most first."""
     energy = diagonal(problem.hessian) * _energy(problem.weight, 1)
     energy = pad(energy, (0, -energy.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK)).sum(2)
-    blocks = (energy * X["order"]).argsort(descending=True, stable=True)
+    blocks = energy.argsort(descending=True, stable=True)
     return (blocks[..., None] * BLOCK + torch.arange(BLOCK, device=blocks.device)).flatten(1)
 
 
@@ -141,7 +142,7 @@ def _row_scales(energy: Tensor, harm: Tensor | None) -> Tensor:
     With `harm`, what each row's errors cost, the least sum is at `(energy / harm) ** (1/4)`.
     """
     sizes = _floored(energy)
-    scales = sizes ** (X["power"] / 2) if harm is None else (sizes / harm ** X["wpower"]) ** 0.25
+    scales = sizes.sqrt() if harm is None else (sizes / harm) ** 0.25
     scales, shares = (pad(each, (0, -each.shape[1] % BLOCK)) for each in (scales * (energy > 0), sizes / scales**2))
     return (scales.unflatten(1, (-1, BLOCK)) * shares.unflatten(1, (-1, BLOCK)).mean(2, True).sqrt_()).flatten(1)
 
@@ -155,16 +156,16 @@ def _column_scales(energy: Tensor, costs: Tensor, signs: Tensor) -> tuple[Tensor
     scales, live = energy.sqrt() * signs, energy > 0
     natural = torch.arange(BLOCK, device=energy.device).expand(energy.shape[:2].numel(), -1)
     tiles = (natural[0, :, None] // TILE == natural[0] // TILE).float()
-    for left in reversed(range(X["rounds"] + 1)):
+    for left in reversed(range(ROUNDS + 1)):
         weights = energy * _inverse(scales).square()
         scales = scales * weights.mean(2, keepdim=True).sqrt_()
         scaled = (costs * scales[..., None] * scales[..., None, :]).flatten(0, 1)
         scaled /= diagonal(scaled).mean(1).clamp_(min=1e-30)[:, None, None]
-        root = factorize(rings.mix(rings.mix(scaled).mT), natural, torch.full_like(scaled[:, 0], X["floor"]))[0]
+        root = factorize(rings.mix(rings.mix(scaled).mT), natural, torch.full_like(scaled[:, 0], FLOOR))[0]
         if left:  # `spread` takes a tile's own errors to those that remain in the columns
             spread = rings.mix(torch.linalg.solve_triangular(root, root * tiles, upper=False).mT).mT
             losses = _floored((scaled @ spread * spread).sum(2).view_as(scales)).clamp_(min=0.05)
-            scales = scales * torch.where(live, _floored(weights) / losses, 1.0) ** X["rate"]
+            scales = scales * torch.where(live, _floored(weights) / losses, 1.0) ** 0.25
     return scales, between_blocks(root, TILE).view_as(costs)
 
 

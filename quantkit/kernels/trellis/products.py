@@ -15,7 +15,7 @@ from quantkit.kernels.trellis import twins
 from quantkit.kernels.trellis.hashing import value
 from quantkit.trellis import Trellis
 
-X = dict(rows=64, programs=4, stages=3, unroll=2)
+X = dict(rows=64, programs=8, stages=3, unroll=2)
 
 
 @triton.jit

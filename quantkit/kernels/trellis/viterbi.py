@@ -17,6 +17,7 @@ from quantkit.kernels.trellis import rings
 from quantkit.kernels.trellis.hashing import value
 
 HOPS = {1: 9, 2: 5, 3: 3, 4: 2, 5: 2, 6: 2, 7: 1, 8: 1}  # steps between savings, by bits
+X = dict(low=1, warps=16, back=4)
 HISTORY_BYTES = 1 << 30
 
 
@@ -42,16 +43,15 @@ def _first_costs(edge: tl.tensor, start: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _saved_at(edge: tl.tensor, BITS: tl.constexpr, HOP: tl.constexpr) -> tl.tensor:
+def _saved_at(edge: tl.tensor, BITS: tl.constexpr, LOW: tl.constexpr) -> tl.tensor:
     """The edges that one hop can come from differ in their highest bits, and are saved side by side."""
-    LOW: tl.constexpr = max(16 - BITS - HOP * BITS, 0)
     return (edge & (1 << LOW) - 1) << 16 - BITS - LOW | edge >> LOW
 
 
 @triton.jit(do_not_specialize=["length"])
 def _forward(
     x: tl.tensor, table: tl.tensor, edges: tl.tensor, history: tl.tensor, length: tl.tensor, BITS: tl.constexpr,
-    HOP: tl.constexpr, RUN: tl.constexpr,
+    HOP: tl.constexpr, LOW: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each thread has runs of RUN edges, with all the states that lead to them."""
     FAN: tl.constexpr = 1 << BITS
@@ -60,13 +60,16 @@ def _forward(
     values = tl.load(tl.max_contiguous(table + tl.arange(0, FAN)[:, None] * EDGES + edge[None, :], [1, RUN]))
     costs = _first_costs(edge, tl.load(edges + row))
     history += row.to(tl.int64) * tl.cdiv(length, HOP) * EDGES
+    target = tl.load(x + row * length)
     for step in range(length):
-        miss = values - tl.load(x + row * length + step)
+        miss, target = values - target, tl.load(x + row * length + tl.minimum(step + 1, length - 1))
         before = tl.broadcast_to(tl.reshape(costs, (FAN, EDGES // FAN, 1)), (FAN, EDGES // FAN, FAN))
         costs = _least(tl.fma(miss, miss, tl.reshape(before, (FAN, EDGES))))
         left = length - 1 - step
         if left % HOP == 0:
-            tl.store(history + left // HOP * EDGES + _saved_at(edge, BITS, HOP), costs)
+            # In the order of `_saved_at`. Scattered stores would take most of the time.
+            runs = tl.trans(tl.reshape(costs, (EDGES >> LOW, 1 << LOW)))
+            tl.store(history + left // HOP * EDGES + edge, tl.reshape(runs, (EDGES,)))
 
 
 @triton.jit
@@ -79,7 +82,7 @@ def _best(costs: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["length"])
 def _backward(
     x: tl.tensor, edges: tl.tensor, history: tl.tensor, states: tl.tensor, length: tl.tensor, BITS: tl.constexpr,
-    HOP: tl.constexpr, CODEBOOK: tl.constexpr,
+    HOP: tl.constexpr, LOW: tl.constexpr, CODEBOOK: tl.constexpr,
 ) -> None:  # fmt: skip
     EDGES: tl.constexpr = 65536 >> BITS
     row, symbols, back = tl.program_id(0), tl.arange(0, 1 << HOP * BITS), tl.arange(0, 16)
@@ -88,13 +91,13 @@ def _backward(
     edge = start
     if start < 0:
         every = tl.arange(0, EDGES)
-        edge = _best(tl.load(history + _saved_at(every, BITS, HOP)).to(tl.float32), every)
+        edge = _best(tl.load(history + _saved_at(every, BITS, LOW)).to(tl.float32), every)
     for hop in range(hops):
         stop = length - hop * HOP
         steps = tl.minimum(stop, HOP)
         paths = symbols << 16 - BITS | edge
         earlier = paths >> steps * BITS & EDGES - 1
-        saved = tl.load(history + tl.minimum(hop + 1, hops - 1) * EDGES + _saved_at(earlier, BITS, HOP))
+        saved = tl.load(history + tl.minimum(hop + 1, hops - 1) * EDGES + _saved_at(earlier, BITS, LOW))
         costs = tl.zeros(symbols.shape, tl.float32)
         for step in tl.static_range(HOP):
             target = tl.load(x + row * length + tl.maximum(stop - 1 - step, 0))
@@ -107,14 +110,16 @@ def _backward(
 
 
 def best_path(x: Tensor, bits: int, codebook: str, edges: Tensor | None) -> Tensor:
-    (count, length), hop, warps = x.shape, HOPS[bits], 16 if bits < 7 else 8
+    (count, length), hop, warps = x.shape, HOPS[bits], X["warps"] if bits < 7 else 8
     x, states = x.half().contiguous(), torch.empty(x.shape, dtype=torch.int32, device=x.device)
     edges = states.new_full((count,), -1) if edges is None else edges.contiguous()
     saved, processors = triton.cdiv(length, hop) << 16 - bits, properties(x.device).processors
     size = min(count, max(HISTORY_BYTES // (2 * saved) // processors, 1) * processors)
     history, table = x.new_empty(size, saved), rings.values(codebook, x.device)
-    run = min(max((2048 >> bits) // warps, 2), 8)
+    run, low = min(max((2048 >> bits) // warps, 2), 8), max(16 - bits - hop * bits, 0) * X["low"]
     for rows, ends, found in zip(x.split(size), edges.split(size), states.split(size), strict=True):
-        _forward[len(rows),](rows, table, ends, history, length, bits, hop, run, num_warps=warps, **OPTIONS)
-        _backward[len(rows),](rows, ends, history, found, length, bits, hop, codebook, num_warps=4, **OPTIONS)
+        _forward[len(rows),](rows, table, ends, history, length, bits, hop, low, run, num_warps=warps, **OPTIONS)
+        _backward[len(rows),](
+            rows, ends, history, found, length, bits, hop, low, codebook, num_warps=X["back"], **OPTIONS
+        )
     return states
