@@ -8,6 +8,7 @@ import pytest
 import reader
 import tiny
 import torch
+from torch.nn.functional import pad
 from typer.testing import CliRunner
 
 import quantkit
@@ -139,6 +140,17 @@ def test_a_target_counts_padding_and_the_head(quick, rows, out, tmp_path):
     assert len(report["schemes"]) > 1 and report["tables"][0]["bits"] == 6
     quantkit.quantize(source, tmp_path / "again", recipe=out / "quantkit-recipe.yaml", dataset=rows)
     assert tiny.contents(tmp_path / "again") == tiny.contents(out)
+    integers = quantkit.quantize(source, tmp_path / "int", dataset=rows, target_bits=4, effort="fast")
+    ours, theirs = (sum(each["target"]["sensitivity"].values()) for each in (report, integers))
+    assert 0.1 * theirs < ours < theirs
+
+
+def test_a_dense_head_may_be_padded(quick, rows, out, tmp_path):
+    source = tiny.save(tmp_path / "model", "llama", hidden_size=96, vocab_size=600, num_hidden_layers=1)
+    quantkit.quantize(source, out, method="exl3", dataset=rows, head_bits=16, effort="fast")
+    before = quantkit.evaluate(out, source, dataset=rows)["kl"]
+    tiny.edit_tensors(out, lambda all: all.update({"lm_head.weight": pad(all["lm_head.weight"], (0, 32, 0, 40))}))
+    assert quantkit.evaluate(out, source, dataset=rows)["kl"] == before
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -150,22 +150,27 @@ def read_contents(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Co
             raise QuantkitError(f"{checkpoint.name} lacks {attention}.{kind}_scale. Copy the whole model again.")
     rest = replace(checkpoint, config=config, tensors=tensors)
     contents = Contents(rest, format, linears, cache, dict(scales), declared, frozenset(tables), borrowers)
-    return (
-        _unpadded(contents, trust_remote_code) if any(grid.codebook for grid in contents.grids.values()) else contents
-    )
+    trellis = any(grid.codebook for grid in contents.grids.values())
+    return _unpadded(contents, trust_remote_code) if trellis else contents
 
 
 def _unpadded(contents: Contents, trust_remote_code: bool) -> Contents:
-    """With each trellis and its bias cut to the shape that the model has for it."""
+    """With each tensor cut to the shape that the model has for it. ExLlamaV3 also pads a dense head."""
     shapes = StreamedModel(contents.dense(), torch.device("cpu"), torch.float32, trust_remote_code).stored_shapes()
     linears, tensors = dict(contents.linears), dict(contents.rest.tensors)
     for module, coded in contents.linears.items():
         shape = shapes.get(f"{module}.weight", ())
         if coded.codec.grid.codebook and tuple(map(padded, shape)) == coded.shape:
             linears[module] = replace(coded, shape=shape)
-            if (bias := tensors.get(f"{module}.bias")) and bias.shape == coded.shape[:1]:
-                tensors[f"{module}.bias"] = Derived(shape[:1], bias.dtype, (bias,), itemgetter(slice(shape[0])))
+    for name, entry in contents.rest.tensors.items():
+        shape = shapes.get(name) or shapes.get(f"{name.removesuffix('.bias')}.weight", ())[:1]
+        if shape != entry.shape and tuple(map(padded, shape)) == entry.shape:
+            tensors[name] = Derived(shape, entry.dtype, (entry,), partial(_corner, shape))
     return replace(contents, rest=replace(contents.rest, tensors=tensors), linears=linears)
+
+
+def _corner(shape: tuple[int, ...], tensor: Tensor) -> Tensor:
+    return tensor[tuple(map(slice, shape))].contiguous()
 
 
 def _take_lent_scales(linears: dict[str, Coded], tensors: dict[str, Entry]) -> frozenset[str]:

@@ -20,8 +20,9 @@ from quantkit.schemes import PER_CHANNEL, TRELLIS, name_of
 
 TRIAL_BITS = 4
 # The KL of integers of 2 to 8 bits beside that of 4, and how it grows when a group doubles.
-INTEGERS = [20, 4.2, 1, 0.26, 0.067, 0.017, 0.0045]
+INTEGERS = [28, 4.3, 1, 0.26, 0.067, 0.017, 0.0045]
 GROUP_GROWTH = 1.22
+HEDGE = 0.15  # of a usual weight's sensitivity, added to each: other text needs some of what the data leaves idle
 
 
 def provisional(recipe: Recipe) -> Recipe:
@@ -58,8 +59,9 @@ class Mix:
     def rules(self, losses: dict[str, float]) -> list[Rule]:
         """Short names come first: a pattern also matches the longer names that hold it."""
         losses, layers = self._trusted(losses), defaultdict(list)
+        hedge = HEDGE * sum(losses.values()) / self.plan.coded_weights
         sizes = [[*unit.sizes.values()] for unit in self.units]
-        costs = [[self._loss(unit, grid, losses) for grid in unit.sizes] for unit in self.units]
+        costs = [[self._loss(unit, grid, losses, hedge) for grid in unit.sizes] for unit in self.units]
         for unit, place in zip(self.units, choose(sizes, costs, self.budget), strict=True):
             for index, group in unit.members:
                 names = tuple(name for each in with_seconds([group]) for name in each.linears)
@@ -72,13 +74,14 @@ class Mix:
         measured = sorted(loss for loss in losses.values() if 0 < loss < inf) or [1.0]
         return {name: loss if 0 < loss < inf else measured[len(measured) // 2] for name, loss in losses.items()}
 
-    def _loss(self, unit: Unit, grid: Grid, losses: dict[str, float]) -> float:
-        return sum(
-            losses[self.plan.model.path(index, name)] * _error(grid, group) / _error(tried, group)
-            for index, group in unit.members
-            for tried in [self.plan.declaration.grid_of(index, group)]
-            for name in outlets(group)
-        )
+    def _loss(self, unit: Unit, grid: Grid, losses: dict[str, float], hedge: float) -> float:
+        total = 0.0
+        for index, group in unit.members:
+            weights = sum(each.rows * each.columns * max(each.experts, 1) for each in with_seconds([group]))
+            measured = sum(losses[self.plan.model.path(index, name)] for name in outlets(group))
+            tried = self.plan.declaration.grid_of(index, group)
+            total += (measured + hedge * weights) * _error(grid, group) / _error(tried, group)
+        return total
 
 
 def _error(grid: Grid, group: InputGroup) -> float:

@@ -29,7 +29,7 @@ GAINS = (1.12, 1.0, 0.94, 0.91, 0.87, 0.84, 0.78, 0.69)
 ERRORS = tuple(over * 4.0**-bits for bits, over in enumerate((1.09, 1.1, 1.12, 1.14, 1.18, 1.25, 1.38, 1.48), 1))
 FLOOR = 1e-3  # of a mean: the least size of a row or a column, and the least cost of a column's error
 ROUNDS = 4
-X = dict(after=0.5)
+RESTORED = 0.5  # the nearest path is smaller than its target by a share of ERRORS. So much of that is given back
 
 
 @dataclass(frozen=True)
@@ -69,16 +69,14 @@ def exl3(problem: Problem, effort: str | None, seed: int, trial: bool = False) -
         dense = weight.to(torch.float32, copy=True)
         for rows, part in zip(problem.linears, parts, strict=True):
             dense[:, rows] -= pick(errors[..., part.span], back[:, :width]).mT[:, : len(part.rows)]
-        return Solution(Quantized(dense, dense.new_ones(count, height, 1)), None, fallbacks)
+        return Solution(Quantized(dense.bfloat16(), dense.new_ones(count, height, 1)), None, fallbacks)
     del errors
     codes = pick(rings.pack(symbols, grid.bits), back[:, ::TILE] // TILE)
-    linears = {
-        part.rows: Trellis(
-            codes[:, :, part.span.start // TILE : part.span.stop // TILE], part.inputs.flatten(1).gather(1, back).half(),
-            (part.outputs * (1 + X["after"] * ERRORS[grid.bits - 1])).half(), grid.codebook, (len(part.rows), width),
-        )
-        for part in parts
-    }  # fmt: skip
+    linears, growth = {}, 1 + RESTORED * ERRORS[grid.bits - 1]
+    for part in parts:
+        own = codes[:, :, part.span.start // TILE : part.span.stop // TILE]
+        inputs, outputs = part.inputs.flatten(1).gather(1, back).half(), (part.outputs * growth).half()
+        linears[part.rows] = Trellis(own, inputs, outputs, grid.codebook, (len(part.rows), width))
     return Solution(Trellises(linears), None, fallbacks)
 
 

@@ -15,8 +15,6 @@ from quantkit.kernels.trellis import twins
 from quantkit.kernels.trellis.hashing import value
 from quantkit.trellis import Trellis
 
-X = dict(rows=64, programs=8, stages=3, unroll=2)
-
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
@@ -73,7 +71,7 @@ def _weights(tiles: tl.tensor, BITS: tl.constexpr, CODEBOOK: tl.constexpr) -> tl
 def _multiply(
     x: tl.tensor, codes: tl.tensor, chosen: tl.tensor, places: tl.tensor, parts: tl.tensor, tokens: tl.tensor,
     height: tl.tensor, width: tl.tensor, steps: tl.tensor, BITS: tl.constexpr, CODEBOOK: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of the rotated outputs, over `steps` times 64 columns."""
     follow(EARLY)
@@ -90,7 +88,7 @@ def _multiply(
     tile = tl.program_id(0) * (ROWS // 16) + tl.arange(0, ROWS // 16)[:, None, None] + tl.arange(0, 4) * across
     inputs, live = x + m.to(tl.int64)[None, :] * width + tl.arange(0, 64)[:, None], (m < tokens)[None, :]
     start, acc = tl.program_id(2) * steps, tl.zeros((ROWS, TOKENS), tl.float32)
-    for step in tl.range(start, tl.minimum(start + steps, width // 64), num_stages=STAGES, loop_unroll_factor=UNROLL):
+    for step in tl.range(start, tl.minimum(start + steps, width // 64), num_stages=3, loop_unroll_factor=2):
         weights = _weights(codes + (tile + step * 4 * across) * (8 * BITS), BITS, CODEBOOK)
         acc = tl.dot(weights, tl.load(inputs + step * 64, live, 0.0), acc)
     lines = (tl.program_id(2) * tokens + m).to(tl.int64)
@@ -117,8 +115,8 @@ def matmul(x: Tensor, weight: Trellis, chosen: Tensor | None) -> Tensor:
         return twins.matmul(x, weight, chosen)
     (count, width), height, tokens = weight.inputs.shape, weight.outputs.shape[1], len(x if chosen is None else chosen)
     size, blocks, places = blocks_of(x, chosen, count, 128)
-    rows, lines = X["rows"] if size == 16 else 128, 1 if tokens < 64 else 8
-    room = (X["programs"] if size == 16 else 1) * properties(x.device).processors // (blocks * height // rows)
+    rows, lines = 64 if size == 16 else 128, 1 if tokens < 64 else 8
+    room = (8 if size == 16 else 1) * properties(x.device).processors // (blocks * height // rows)
     steps = 2 * triton.cdiv(width // 128, max(1, min(room, width // 256, 16)))
     splits, groups = triton.cdiv(width // 64, steps), triton.cdiv(tokens, lines)
     mixed, out = x.new_empty(tokens, width, dtype=torch.float16), x.new_empty(tokens, weight.shape[0])
@@ -129,7 +127,7 @@ def matmul(x: Tensor, weight: Trellis, chosen: Tensor | None) -> Tensor:
     )  # fmt: skip
     launch(
         _multiply, (height // rows, blocks, splits), mixed, weight.codes.view(torch.int32), chosen, places, parts,
-        tokens, height, width, steps, bits, weight.codebook, rows, size, X["stages"], X["unroll"], num_warps=rows // 16,
+        tokens, height, width, steps, bits, weight.codebook, rows, size, num_warps=rows // 16,
     )  # fmt: skip
     launch(
         _rotate_outputs, (groups, height // 128), parts, weight.outputs, chosen, out, tokens, out.shape[1], height,

@@ -17,7 +17,6 @@ from quantkit.kernels.trellis import rings
 from quantkit.kernels.trellis.hashing import value
 
 HOPS = {1: 9, 2: 5, 3: 3, 4: 2, 5: 2, 6: 2, 7: 1, 8: 1}  # steps between savings, by bits
-X = dict(low=1, warps=16, back=4)
 HISTORY_BYTES = 1 << 30
 
 
@@ -68,8 +67,8 @@ def _forward(
         left = length - 1 - step
         if left % HOP == 0:
             # In the order of `_saved_at`. Scattered stores would take most of the time.
-            runs = tl.trans(tl.reshape(costs, (EDGES >> LOW, 1 << LOW)))
-            tl.store(history + left // HOP * EDGES + edge, tl.reshape(runs, (EDGES,)))
+            saved = tl.reshape(tl.trans(tl.reshape(costs, (EDGES >> LOW, 1 << LOW))), (EDGES,)) if LOW else costs
+            tl.store(history + left // HOP * EDGES + edge, saved)
 
 
 @triton.jit
@@ -110,16 +109,14 @@ def _backward(
 
 
 def best_path(x: Tensor, bits: int, codebook: str, edges: Tensor | None) -> Tensor:
-    (count, length), hop, warps = x.shape, HOPS[bits], X["warps"] if bits < 7 else 8
+    (count, length), hop, warps = x.shape, HOPS[bits], 8 if bits in (3, 7, 8) else 16
     x, states = x.half().contiguous(), torch.empty(x.shape, dtype=torch.int32, device=x.device)
     edges = states.new_full((count,), -1) if edges is None else edges.contiguous()
     saved, processors = triton.cdiv(length, hop) << 16 - bits, properties(x.device).processors
     size = min(count, max(HISTORY_BYTES // (2 * saved) // processors, 1) * processors)
     history, table = x.new_empty(size, saved), rings.values(codebook, x.device)
-    run, low = min(max((2048 >> bits) // warps, 2), 8), max(16 - bits - hop * bits, 0) * X["low"]
+    run, low = min(max((2048 >> bits) // warps, 2), 8), max(16 - bits - hop * bits, 0)
     for rows, ends, found in zip(x.split(size), edges.split(size), states.split(size), strict=True):
         _forward[len(rows),](rows, table, ends, history, length, bits, hop, low, run, num_warps=warps, **OPTIONS)
-        _backward[len(rows),](
-            rows, ends, history, found, length, bits, hop, low, codebook, num_warps=X["back"], **OPTIONS
-        )
+        _backward[len(rows),](rows, ends, history, found, length, bits, hop, low, codebook, num_warps=4, **OPTIONS)
     return states
