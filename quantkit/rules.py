@@ -13,6 +13,7 @@ import torch
 
 from quantkit.errors import QuantkitError, grid_in_words, some
 from quantkit.formats.format import Format
+from quantkit.grids import Grid
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree, with_seconds
 from quantkit.processors import Treatment
@@ -55,8 +56,10 @@ def assign(
                 f"({widths[key]}). Skip it with a rule, or use another scheme."
             )
     for index, tree in enumerate(trees):
-        for names in _fused(tree) if recipe.method != TRELLIS else ():  # ExLlamaV3 joins only what is alike
-            _check_fused([model.parts(index, name)[0].key for name in names], treatments)
+        for joined in _fused(tree) if recipe.method != TRELLIS else ():
+            keys = [model.parts(index, name)[0].key for name in joined]
+            if not all(key in treatments and runs_apart(recipe, format, treatments[key].grid) for key in keys):
+                _check_fused(keys, treatments)
         for group in (group for group in tree.groups if group.experts):
             names = [each.first for each in with_seconds([group])]
             _check_experts([part.key for name in names for part in model.parts(index, name)], treatments)
@@ -159,13 +162,19 @@ def group_size(asked: int | None, widths: dict[str, int], option: str) -> int:
     )
 
 
-def _fused(tree: LayerTree) -> Iterator[list[str]]:
+def runs_apart(recipe: Recipe, format: Format, grid: Grid) -> bool:
+    """Whether q, k and v may differ. ExLlamaV3 joins only what is alike, and transformers nothing."""
+    asked = (recipe.engine, format.name) == ("transformers", "compressed-tensors")
+    return bool(grid.codebook) or (asked and grid.is_weight_only_int)
+
+
+def _fused(tree: LayerTree) -> Iterator[tuple[str, ...]]:
     """Engines join the Linears of one module that read the same input: q, k and v, or gate and up."""
     for group in tree.groups:
         siblings = defaultdict(list)
         for name in group.linears:
             siblings[name.rpartition(".")[0]].append(name)
-        yield from siblings.values()
+        yield from map(tuple, siblings.values())
 
 
 def _in_words(treatment: Treatment | None) -> str:
@@ -208,8 +217,8 @@ def regroup(model: StreamedModel, trees: list[LayerTree], treatments: Mapping[st
 def _regroup(tree: LayerTree, treatments: dict[str, Hashable]) -> LayerTree:
     """The tree with one treatment for each group, given each Linear's by its name within the layer.
 
-    An absorber scales the input of every reader, so it is lost if they are not all treated alike. A skipped Linear
-    absorbs nothing, which leaves its tensors as they are.
+    An absorber scales the input of every reader, so it is lost if they are not all treated alike, but for the widths of
+    a norm's readers. A skipped Linear absorbs nothing, which leaves its tensors as they are.
     """
     skipped = {name: SKIPPED for name, treatment in treatments.items() if treatment is None}
     groups = []
@@ -220,7 +229,13 @@ def _regroup(tree: LayerTree, treatments: dict[str, Hashable]) -> LayerTree:
         readers = {
             treatments[name] for other in tree.groups if other.absorber == group.absorber for name in other.linears
         }
+        if group.absorber and group.absorber.kind != "rows":
+            readers = set(map(_without_width, readers))
         if group.absorber and (len(readers) > 1 or group.absorber.module in skipped):
             group = replace(group, absorber=None, riders=())
         groups += [replace(group, linears=linears) for treatment, linears in parts.items() if treatment]
-    return replace(tree, groups=tuple(groups), dense=tree.dense | skipped)
+    return replace(tree, groups=tuple(groups), dense=tree.dense | skipped, joined=tuple(_fused(tree)))
+
+
+def _without_width(treatment: Hashable) -> Hashable:
+    return treatment.method if isinstance(treatment, Treatment) and treatment.grid.is_weight_only_int else treatment

@@ -125,6 +125,27 @@ def test_bad_rules_are_refused_before_any_work(llama, rows, out, tmp_path, rules
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("options", [{"effort": "balanced"}, {"effort": "best", "rotate": False}, {"method": "awq"}])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2_moe"])
+def test_for_transformers_fused_linears_may_differ_and_share_their_factors(kind, options, rows, out, tmp_path):
+    experts = {"num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    source = tiny.save(tmp_path / kind, kind, torch.float32, **experts if "moe" in kind else {})
+    rules = [{"match": "k_proj", "bits": 7, "group_size": 32}]
+    rules += [{"match": "shared_expert.up_proj", "bits": 7}] * ("moe" in kind)
+    quantkit.quantize(source, plain := tmp_path / "plain", method="rtn", bits=7)
+    quantkit.quantize(source, out, dataset=rows, bits=8, rules=rules, engine="transformers", **options)
+    ids, ours, theirs = tiny.read_rows(rows), tiny.decoded(out), tiny.decoded(plain)
+    assert tiny.their_kl(out, source, ids) < tiny.their_kl(plain, source, ids)
+    norms = [name for name in ours if name.endswith(("input_layernorm.weight", "self_attn_layer_norm.weight"))]
+    assert any(not torch.equal(ours[name], theirs[name]) for name in norms)
+
+
+@pytest.mark.parametrize("change", [{"skip": True}, {"scheme": "fp8"}])
+def test_for_transformers_fused_linears_may_differ_only_in_width(change, llama, out):
+    with pytest.raises(quantkit.QuantkitError, match="fuse"):
+        quantkit.quantize(llama, out, method="rtn", rules=[{"match": "k_proj"} | change], engine="transformers")
+
+
 def test_fused_linears_cannot_differ_in_the_format_of_their_scales(llama, out):
     rules = [{"match": "k_proj", "scheme": "fp8-tensor"}]  # which starts afresh, with float scales
     with pytest.raises(quantkit.QuantkitError, match=r"fuse.*q_proj: [^;]*ue8m0 scales; k_proj: [^;]*activations;"):

@@ -130,6 +130,22 @@ def test_transformers_gets_one_width_for_all_experts(rows, out, tmp_path):
     assert report["bits_per_weight"] <= 3.7 and tiny.agree(out, source, rows) < 0.2
 
 
+def test_transformers_gets_a_width_for_each_linear(uneven, rows, out, tmp_path):
+    report = quantkit.quantize(uneven, out, dataset=rows, target_bits=4.5, engine="transformers")
+    chosen = widths(report)
+    assert len({chosen[f"model.layers.0.self_attn.{each}_proj"] for each in "qkv"}) > 1
+    assert report["bits_per_weight"] <= 4.5 and report["engines"]["transformers"]["loads"]
+    for verdicts in (report["engines"], quantkit.inspect(out)["engines"]):
+        assert all(verdicts[name]["loads"] is False for name in ("vllm", "sglang"))
+        assert "widths differ in layer 0" in verdicts["vllm"]["reason"]
+    quantkit.quantize(uneven, tmp_path / "uniform", dataset=rows, group_size=32)
+    kl = tiny.agree(out, uneven, rows)
+    assert kl < 0.8 * tiny.their_kl(tmp_path / "uniform", uneven, tiny.read_rows(rows))
+    assert tiny.agree(out, uneven, rows, quantkit.load) == pytest.approx(kl, rel=0.03)
+    quantkit.quantize(uneven, tmp_path / "again", recipe=out / "quantkit-recipe.yaml", dataset=rows)
+    assert tiny.contents(tmp_path / "again") == tiny.contents(out)
+
+
 def test_what_the_user_sets_stays(uneven, rows, out):
     rules = [{"match": "o_proj", "bits": 8}, {"match": "mlp", "layers": 0, "skip": True}]
     report = quantkit.quantize(uneven, out, method="rtn", dataset=rows, target_bits=4, group_size=64, rules=rules)

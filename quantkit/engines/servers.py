@@ -28,10 +28,21 @@ def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
         for table in declaration.tables
         if table.native and not table.serves("input")
     ]
+    apart = _apart(declaration)
     return {
-        engine: _of_format(engine, format, matrices) or _verdict(engine, kind, format, matrices + heads)
+        engine: _of_format(engine, format, matrices) or _verdict(engine, kind, format, matrices + heads, apart)
         for engine in OBJECTIONS
     }
+
+
+def _apart(declaration: Declaration) -> str | None:
+    """Their loaders stop at the part whose shape does not fit the joined Linear."""
+    for index, tree in enumerate(declaration.trees):
+        for names in tree.joined:
+            grids = (declaration.grids.get(declaration.model.parts(index, name)[0].key) for name in names)
+            if len({(grid.bits, grid.group_size) for grid in grids if grid}) > 1:
+                return f"it joins {', '.join(names)}, whose widths differ in layer {index}"
+    return None
 
 
 def _of_format(engine: str, format: Format, matrices: list[Matrix]) -> Verdict | None:
@@ -52,7 +63,7 @@ def _of_format(engine: str, format: Format, matrices: list[Matrix]) -> Verdict |
     return None
 
 
-def _verdict(engine: str, kind: str, format: Format, matrices: list[Matrix]) -> Verdict:
+def _verdict(engine: str, kind: str, format: Format, matrices: list[Matrix], apart: str | None) -> Verdict:
     tried = loader_results()[engine]
     # Of the fp8 format, blocks have been tried. Its other scales have other names.
     untried = format.name == "fp8" and any(matrix.grid.block_rows is None for matrix in matrices)
@@ -66,6 +77,8 @@ def _verdict(engine: str, kind: str, format: Format, matrices: list[Matrix]) -> 
     ):
         if kind in results.get(outcome, ()):
             return Verdict(False, f"the loader of {release} {harm} in this format", silent=outcome == "wrong")
+    if apart:
+        return Verdict(False, apart)
 
     def objection(gpus: int, size: int | None = None) -> str | None:
         trial = (

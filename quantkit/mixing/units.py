@@ -64,18 +64,19 @@ def _engine(plan: Plan) -> str:
 
 
 def _tied(plan: Plan, engine: str) -> list[list[Member]]:
-    """Engines join the Linears of one input, but for ExLlamaV3. transformers mixes less than the servers."""
+    """The servers join the Linears of one input. transformers mixes neither experts nor in every format."""
     all_alike = not plan.format.mixes or (engine == "transformers" and plan.format.name != "compressed-tensors")
     sets: dict[Hashable, list[Member]] = defaultdict(list)
     for index, group in plan.declaration.groups:
-        if plan.recipe.method == TRELLIS and not group.experts:
+        grid = plan.declaration.grid_of(index, group)
+        if rules.runs_apart(plan.recipe, plan.format, grid) and not group.experts:
             for name, rows in group.linears.items():
                 sets[index, name].append((index, replace(group, linears={name: rows})))
         elif plan.recipe.method != TRELLIS and (all_alike or (group.experts and engine == "transformers")):
-            sets[plan.declaration.grid_of(index, group)].append((index, group))
+            sets[grid].append((index, group))
         else:
             joined = next(each for each in plan.probed[index].groups if group.first in each.linears)
-            sets[index, joined.first, plan.declaration.grid_of(index, group)].append((index, group))
+            sets[index, joined.first, grid].append((index, group))
     return list(sets.values())
 
 

@@ -74,6 +74,7 @@ class LayerTree:
     groups: tuple[InputGroup, ...]  # in the order that the forward reaches them
     dense: dict[str, str]  # matrices left as they are: why
     writers: dict[str, float]  # modules whose outputs the layer adds to its input, the residual stream: by what gain
+    joined: tuple[tuple[str, ...], ...] = ()  # the Linears that engines join, once rules may have parted their groups
 
     @property
     def every_group(self) -> list[InputGroup]:
