@@ -218,6 +218,12 @@ def with_rules(plan: Plan, first: list[Rule]) -> Plan:
     return _judged(replace(plan, declaration=declaration, recipe=recipe, treatments=treatments, sample=sample))
 
 
+def in_float32(plan: Plan, trust_remote_code: bool) -> Plan:
+    """With a model that computes in float32."""
+    probe(model := StreamedModel(plan.model.checkpoint, plan.model.device, torch.float32, trust_remote_code))
+    return replace(plan, declaration=replace(plan.declaration, model=model))
+
+
 def _judged(plan: Plan) -> Plan:
     """With what engines will make of the result, and the configs that keep them from loading it wrongly."""
     verdicts = engines.verdicts(plan.declaration, plan.format)

@@ -56,7 +56,9 @@ def quantize(
                 progress.note(warning)
             if mix is None:
                 return job
-            losses = work.remembered("losses", partial(trial.measure, plan, work, max_memory, progress))
+            losses = work.remembered(
+                "losses", partial(trial.measure, plan, work, max_memory, trust_remote_code, progress)
+            )
             mixed = job_for(with_rules(plan, mix.rules(losses)))
             return replace(mixed, summary=mixed.summary | {"target": mix.describe(losses)})
 

@@ -123,6 +123,26 @@ def test_an_engine_gets_only_its_widths(uneven, rows, out):
         quantkit.quantize(uneven, out, dataset=rows, target_bits=3.5, engine="sglang", force=True)
 
 
+def test_gradients_that_bfloat16_turns_to_noise_are_measured_in_float32(rows, tmp_path, monkeypatch):
+    def offset_keys(tensors):  # only the last channels of each head's key, which rotation leaves alone
+        for name, bias in tensors.items():
+            if name.endswith("query_key_value.bias"):
+                bias.view(2, 3, -1)[:, 1, -4:] = 3e5
+
+    source = tiny.save(tmp_path / "model", "gpt_neox", torch.float32, num_attention_heads=2, initializer_range=0.05)
+    tiny.edit_tensors(source, offset_keys)
+
+    def measured(name, dtype):
+        monkeypatch.setattr("quantkit.plan.calibration_dtype", lambda _: dtype)
+        report = quantkit.quantize(source, tmp_path / name, method="rtn", dataset=rows, target_bits=4)
+        return report["target"]["sensitivity"]
+
+    exact = measured("exact", torch.float32)
+    assert measured("repeated", torch.bfloat16) == pytest.approx(exact, rel=1e-3)
+    monkeypatch.setattr(trial, "PLAUSIBLE", torch.inf)
+    assert sum(measured("noisy", torch.bfloat16).values()) > 100 * sum(exact.values())
+
+
 def test_transformers_gets_one_width_for_all_experts(rows, out, tmp_path):
     source = tiny.save(tmp_path / "moe", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)
     report = quantkit.quantize(source, out, effort="fast", dataset=rows, target_bits=3.7, engine="transformers")

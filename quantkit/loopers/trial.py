@@ -5,6 +5,7 @@ Half of the rows calibrate and the others score, since errors look too small on 
 
 from dataclasses import replace
 from itertools import accumulate, chain
+from math import isfinite
 
 import torch
 from torch import Tensor
@@ -18,14 +19,28 @@ from quantkit.loopers.work import Work
 from quantkit.model.activations import bytes_per_token, make_batches
 from quantkit.model.stream import Weight
 from quantkit.model.tree import InputGroup
-from quantkit.plan import Plan
+from quantkit.plan import Plan, in_float32
 from quantkit.progress import Progress
 
 SCORED_TOKENS = 32768  # and at least 8 rows
+PLAUSIBLE = 2.0  # nats. A usable model loses far less at 4 bits
 
 
-def measure(plan: Plan, work: Work, max_memory: float | None, progress: Progress) -> dict[str, float]:
-    """The KL for each token that a Linear, or a block of experts, causes at the plan's width. By name in memory."""
+def measure(
+    plan: Plan, work: Work, max_memory: float | None, trust_remote_code: bool, progress: Progress
+) -> dict[str, float]:
+    """The KL for each token that a Linear, or a block of experts, causes at the plan's width. By name in memory.
+
+    Where keys share a huge offset, as Pythia's do, attention's gradient is a difference that bfloat16 turns to noise.
+    """
+    losses = _measure(plan, work, max_memory, progress)
+    if plan.model.dtype == torch.float32 or sum(filter(isfinite, losses.values())) < PLAUSIBLE:
+        return losses
+    progress.note("This model's gradients are too noisy in bfloat16, so they are measured again in float32.")
+    return _measure(in_float32(plan, trust_remote_code), work, max_memory, progress)
+
+
+def _measure(plan: Plan, work: Work, max_memory: float | None, progress: Progress) -> dict[str, float]:
     assert plan.sample
     model, fitted, others = plan.model, plan.sample.rows[::2], plan.sample.rows[1::2] or plan.sample.rows
     scored = others[: max(sum(total <= SCORED_TOKENS for total in accumulate(map(len, others))), 8)]
