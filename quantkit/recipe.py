@@ -3,7 +3,7 @@
 import difflib
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import (
@@ -188,10 +188,7 @@ class ConvertOptions(Settings):
     engine: Engine | None = None
 
 
-Options = TypeVar("Options", bound=Settings)
-
-
-def validate(kind: type[Options], settings: dict[str, Any]) -> Options:
+def validate[Options: Settings](kind: type[Options], settings: dict[str, Any]) -> Options:
     try:
         return kind.model_validate({key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +16,10 @@ from quantkit.model.shards import Entry
 from quantkit.trellis import Trellis
 
 Shape = tuple[int, ...]  # rows and columns. A stack of matrices, which is only ever read, has more before them
-Weight = TypeVar("Weight", Quantized, Trellis)
 
 
 @dataclass(frozen=True)
-class Linear(Generic[Weight]):
+class Linear[Weight: (Quantized, Trellis)]:
     """All that a format stores of a Linear but its bias."""
 
     weight: Weight

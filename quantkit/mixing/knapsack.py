@@ -21,5 +21,5 @@ def choose(sizes: list[list[int]], losses: list[list[float]], budget: int) -> li
     state, chosen = len(used) - 1, []
     for options, earlier in reversed(history):
         chosen.append(int(options[state]))
-        state = earlier[state]
+        state = int(earlier[state])
     return chosen[::-1]

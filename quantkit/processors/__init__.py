@@ -5,7 +5,6 @@ Every tensor's first axis runs over B matrices that are solved side by side: man
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from torch import Tensor
 
@@ -13,7 +12,6 @@ from quantkit.grids import Grid, Quantized
 from quantkit.trellis import Trellises
 
 ROUNDED = "rounded to nearest: the Hessian has no factorization"
-Codes = TypeVar("Codes", Quantized, Trellises)
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Solution(Generic[Codes]):
+class Solution[Codes: (Quantized, Trellises)]:
     """`quantized` stands for `W * balance`: the module that makes the input must divide it by `balance`."""
 
     quantized: Codes
