@@ -38,6 +38,7 @@ def test_every_format_round_trips_every_grid_that_it_takes(seed):
     chance, tried = random.Random(seed), set()
     torch.manual_seed(seed)
     grids = [named(scheme, activations) for scheme, (_, inputs) in SCHEMES.items() if scheme for activations in inputs]
+    grids = [grid for grid in grids if not grid.codebook]  # which cannot be rounded to: see test_exl3.py
     for bits in range(2, 9):
         grids += [Grid(bits, chance.choice([None, 32, 64]), symmetric, True) for symmetric in (True, False)]
     for format, grid in ((format, grid) for format in every_format().values() for grid in grids if format.takes(grid)):
@@ -57,7 +58,7 @@ def test_every_format_round_trips_every_grid_that_it_takes(seed):
         if grid.has_static_inputs:
             assert float(back.input_scale) == pytest.approx(float(linear.input_scale), rel=1e-6)
         tried.add(format.name)
-    assert tried == every_format().keys()
+    assert tried == every_format().keys() - {"exl3"}
 
 
 def fields(words, bits):

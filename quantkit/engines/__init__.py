@@ -25,7 +25,7 @@ _UNKNOWN = "NotForEngines"
 
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
     if format.name == TRELLIS:
-        return exllama.verdicts(declaration)
+        return exllama.verdicts(declaration, unguarded(declaration.model.checkpoint).config.get("architectures") or [])
     if declaration.shapes:
         found = {"transformers": transformers.verdict(declaration, format)} | servers.verdicts(declaration, format)
     else:  # nothing is known of the layers

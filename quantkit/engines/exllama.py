@@ -11,19 +11,19 @@ from quantkit.model.exceptions import loader_results
 WIDEST_MLP = 55296  # ExLlamaV3 cuts a wider one into slices
 
 
-def verdicts(declaration: Declaration) -> dict[str, Verdict]:
+def verdicts(declaration: Declaration, classes: list[str]) -> dict[str, Verdict]:
     """transformers passes over a method that it does not know, and fills the Linears with random numbers."""
     reason = "it has no reader for this format"
     others = {
         name: Verdict(False, reason, silent=name == "transformers") for name in ("transformers", "vllm", "sglang")
     }
-    return others | {"exllamav3": _verdict(declaration)}
+    return others | {"exllamav3": _verdict(declaration, classes)}
 
 
-def _verdict(declaration: Declaration) -> Verdict:
+def _verdict(declaration: Declaration, classes: list[str]) -> Verdict:
     """It goes by the name of the model's class, not by its type."""
     model, tried = declaration.model, loader_results()["exllamav3"]
-    release, classes = f"ExLlamaV3 {tried['version']}", model.checkpoint.config.get("architectures") or []
+    release = f"ExLlamaV3 {tried['version']}"
     outcomes = {name: outcome for outcome in ("loads", "raises", "wrong", "untried") for name in tried[outcome]}
     names = (f"{classes[0]} {model.config.model_type}", classes[0]) if len(classes) == 1 else ()
     if not (name := next((name for name in names if name in outcomes), None)):

@@ -94,7 +94,8 @@ def _check(model: StreamedModel) -> list[Call]:
     calls, expected = _plain_forward(model, ids)
     _, changed = _plain_forward(model, other)
     # Padding follows the tokens and gets no mask, which is exact only if no token looks ahead.
-    if not torch.equal(expected[:, :-1], changed[:, :-1]):
+    # A model that routes its own tokens may round the others differently when the last goes elsewhere.
+    if not torch.allclose(expected[:, :-1], changed[:, :-1], rtol=0, atol=1e-5 * float(expected.abs().max())):
         raise model.unsupported("it is not causal: a token's state depends on later tokens")
     shape = tensors_in(model.handovers[-1].output)[0].shape
     axes = [axis for axis in range(len(shape)) if shape[axis : axis + 2] == ids.shape]
