@@ -28,6 +28,7 @@ OURS: dict[str, dict[str, Any]] = {
     "best": {"effort": "best"},
     "best-rotate": {"effort": "best", "rotate": True},
     "mixed": {},
+    "mixed-transformers": {"engine": "transformers"},
     "exl3-fast": {"method": "exl3", "effort": "fast"},
     "exl3": {"method": "exl3"},
     "exl3-best": {"method": "exl3", "effort": "best"},
@@ -41,7 +42,7 @@ def quantkit_job(options: argparse.Namespace) -> Job:
 
     def run(model: Path, output: Path, ids: list[list[int]]) -> None:
         grid = {"scheme": options.scheme, "group_size": options.group_size if options.scheme in GROUPED else None}
-        if options.job == "mixed":  # what the scheme takes with its scales
+        if options.job.startswith("mixed"):  # what the scheme takes with its scales
             grid = {"target_bits": int(options.scheme[1]) + 16 / options.group_size}
         if options.job.startswith("exl3"):
             grid = {"bits": int(options.scheme[1]), "head_bits": 16}
