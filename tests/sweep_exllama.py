@@ -44,6 +44,12 @@ def quantize(source, out, **settings):
         return quantkit.quantize(source, out, method="exl3", effort="fast", dataset=rows, force=True, **settings)
 
 
+def unguard(folder):
+    """Without the safeguard that an earlier sweep led to."""
+    names = json.loads((folder / "config.json").read_text())["architectures"]
+    tiny.edit_config(folder, architectures=[name.removesuffix("NotForEngines") for name in names])
+
+
 def save(folder, kind, **changes):
     """A tiny model, with the config keys and the files that ExLlamaV3 needs of it."""
     settings = SETTINGS["types"].get(kind, {})
@@ -77,6 +83,8 @@ def try_architectures(python, work):
     """A failure counts only if it loads the unquantized model: it may want keys or names that a tiny one lacks."""
 
     def run(names, leaf):
+        for name in names:
+            unguard(work / name / leaf)
         found = run_loader(python, [work / name / leaf for name in names])[1]
         return {folder.parent.name: result for folder, result in found.items()}
 

@@ -238,5 +238,7 @@ def test_exllamav3s_own_loader_on_other_settings(exllamav3, tmp_path):
         verdict = sweep_exllama.quantize(source, out, **settings)["engines"]["exllamav3"]
         assert (verdict["loads"] is False) == (outcome != "loads"), (out, verdict)
         expected[out] = outcome
+    assert sweep_exllama.run_loader(exllamav3, [out])[1][out]["outcome"] == "lacks"  # the last one's safeguard
+    sweep_exllama.unguard(out)
     results = sweep_exllama.run_loader(exllamav3, list(expected))[1]
     assert {out: result["outcome"] for out, result in results.items()} == expected
