@@ -32,6 +32,13 @@ def _group_holds_weights(size: int) -> int:
     return size
 
 
+def _one_size(value: Any) -> Any:
+    """pydantic reads only the start of a size, and so takes 1,200MB for one byte."""
+    if isinstance(value, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", value):
+        raise ValueError("Write a number without commas and then a unit, such as 1.5GB or 1200MiB")
+    return value
+
+
 def _whole(bits: Any) -> Any:
     if isinstance(bits, float) and bits % 1:
         raise ValueError("For an average, use --target-bits")
@@ -163,7 +170,7 @@ class Recipe(DataOptions):
     codebook: Annotated[Literal["mul1", "mcg", "3inst"], BeforeValidator(_plain)] | None = None
     head_bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 16] | None = None
     target_bits: float | None = Field(None, gt=0)
-    target_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    target_size: Annotated[ByteSize, Field(gt=0), BeforeValidator(_one_size)] | None = None
     damping: float | None = Field(None, ge=0, le=1)
     rotate: bool | None = None
     seed: int = Field(0, ge=0)

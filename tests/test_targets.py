@@ -193,6 +193,7 @@ def test_a_resumed_run_keeps_its_measurement(uneven, rows, out, tmp_path, monkey
         ({"target_bits": 4, "scheme": "nvfp4"}, "only one width"),
         ({"target_bits": 0}, "greater than 0"),
         ({"target_size": "12 apples"}, "target_size cannot be"),
+        *(({"target_size": size}, "without commas") for size in ("1,200MB", "1,5GB", "1 200 MB")),
         ({"bits": 3.5}, "--target-bits"),
     ],
 )
