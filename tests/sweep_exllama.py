@@ -21,7 +21,9 @@ import transformers
 import yaml
 
 import quantkit
+from quantkit.engines import unguarded
 from quantkit.kernels.trellis import rings
+from quantkit.model.checkpoint import open_checkpoint
 
 SETTINGS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
 
@@ -46,8 +48,7 @@ def quantize(source, out, **settings):
 
 def unguard(folder):
     """Without the safeguard that an earlier sweep led to."""
-    names = json.loads((folder / "config.json").read_text())["architectures"]
-    tiny.edit_config(folder, architectures=[name.removesuffix("NotForEngines") for name in names])
+    tiny.edit_config(folder, architectures=unguarded(open_checkpoint(folder)).config["architectures"])
 
 
 def save(folder, kind, **changes):
