@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from quantkit.kernels.levels import E2M1, E4M3, Levels, widened
+from quantkit.kernels.levels import E2M1, E4M3, NF4, Levels, widened
 
 # The smallest share of a group's range that the scale search keeps: coarser grids gain from more clipping.
 _MOST_CLIPPED = {2: 0.25, 3: 0.45, 4: 0.6, 5: 0.7, 6: 0.8, 7: 0.85, 8: 0.9}
@@ -24,7 +24,7 @@ class Quantized:
 
     codes: Tensor  # [..., N, K]
     scales: Tensor  # [..., N, G]
-    zeros: Tensor | None = None  # int8 [..., N, G]
+    zeros: Tensor | None = None  # int8 [..., N, G], or float32 on a grid with `offsets`
     units: Tensor | None = None  # [..., N, 1]: NVFP4's scale for the whole matrix
 
     def dequantize(self) -> Tensor:
@@ -78,6 +78,17 @@ class Grid:
     static: bool = False  # of inputs: their scale, or their unit, is calibrated and stored
     codebook: str | None = None  # of a trellis, which has no levels or groups
     half_bit: bool = False  # every other symbol of the trellis has one more bit. Only other tools make these
+    name: str | None = None  # of a grid that only one format holds: nf4, or a type of GGUF's
+    # Scales are whole multiples of a float16 that `span` groups share, or the whole row. The largest is this many.
+    multiples: int = 0
+    span: int | None = None
+    rounds: int = 0  # of the pairwise rotations that the inputs pass through first
+    balanced_levels: bool = False  # of inputs: the lowest integer, which has no positive counterpart, is not used
+
+    @property
+    def offsets(self) -> bool:
+        """Whether a group stores the weight of its lowest code, so that its zero point is any real number."""
+        return bool(self.name) and not self.symmetric
 
     @property
     def rate(self) -> float:
@@ -87,7 +98,9 @@ class Grid:
     def levels(self) -> Levels:
         if self.floating:
             return E4M3 if self.bits == 8 else E2M1
-        return Levels(-(2.0 ** (self.bits - 1)), 2.0 ** (self.bits - 1) - 1)
+        if self.name == "nf4":
+            return NF4
+        return Levels(self.balanced_levels - 2.0 ** (self.bits - 1), 2.0 ** (self.bits - 1) - 1)
 
     @property
     def is_fp8(self) -> bool:
@@ -95,7 +108,7 @@ class Grid:
 
     @property
     def is_weight_only_int(self) -> bool:
-        return not (self.floating or self.inputs or self.codebook)
+        return not (self.floating or self.inputs or self.codebook or self.name or self.rounds)
 
     @property
     def has_static_inputs(self) -> bool:
@@ -132,13 +145,42 @@ class Grid:
         return [1 + step * i for i in sorted(range(-15, 5), key=abs)]
 
     def snap(self, scales: Tensor) -> Tensor:
-        """Float32 scales as they can be stored: finite, never 0, and if they are powers of two, rounded up."""
+        """Float32 scales `[..., G]` as they can be stored: finite, never 0, and if powers of two, rounded up."""
+        if self.multiples:
+            units, counts = self.factored(scales)
+            return counts.abs().clamp_(min=1).copysign_(counts).mul_(units).flatten(-2)
         limits = torch.finfo(torch.float16 if self.scale_format == "half" else self.dtype)
         sizes = scales.abs().clamp_(max(limits.tiny * limits.eps, 2.0**-100), limits.max / 2)
         if self.scale_format == "e4m3":
             sizes = E4M3.nearest_(sizes.clamp_(min=2.0**-9))
         sizes = power_above(sizes) if self.scale_format == "ue8m0" else sizes.to(self.dtype)
         return (sizes.half() if self.scale_format == "half" else sizes).float().copysign_(scales)
+
+    def factored(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """Scales or offsets `[..., G]` as units `[..., G / span, 1]` and their multiples `[..., G / span, span]`.
+
+        The largest multiple is always the same, so the products tell their factors, also after a row has been scaled.
+        """
+        runs = numbers.unflatten(-1, (-1, self.span or numbers.shape[-1]))
+        peaks = runs.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
+        units = (peaks / self.multiples).clamp_(2.0**-24, 2.0**15).half().float()
+        return units, (runs / peaks).mul_(self.multiples).round_()
+
+    def offsets_of(self, scales: Tensor, zeros: Tensor) -> Tensor:
+        """How far below 0 each group's lowest code lies."""
+        return (zeros - self.levels.low) * scales
+
+    def zeros_of(self, scales: Tensor, offsets: Tensor) -> Tensor:
+        """The inverse of `offsets_of`."""
+        return offsets / scales + self.levels.low
+
+    def snap_zeros(self, scales: Tensor, zeros: Tensor) -> Tensor:
+        """Float32 zero points as they can be stored beside these scales."""
+        if not self.offsets:
+            return zeros.round().clamp_(*self.levels[:2])
+        offsets = self.offsets_of(scales, zeros).clamp_(0, 2.0**15)
+        stored = torch.mul(*self.factored(offsets)).flatten(-2) if self.multiples else offsets.half().float()
+        return self.zeros_of(scales, stored)
 
     def candidates(self, weight: Tensor, ratios: list[float] | Tensor) -> tuple[Tensor, Tensor | None]:
         """Float32 scales and zero points `[len(ratios), ..., N, G]` that cover those shares of each group's range."""
@@ -157,7 +199,7 @@ class Grid:
         if self.symmetric:
             return scales, None
         centre = ratio * (least + most) / 2
-        return scales, (-0.5 - centre / scales).round_().clamp_(low, high)
+        return scales, self.snap_zeros(scales, -0.5 - centre / scales)
 
     def in_units(self, weight: Tensor, solve: Callable[[Tensor], Quantized]) -> Quantized:
         """`solve(weight)`, for `[B, N, K]`. For E4M3 scales, each matrix is first brought into their range.
@@ -171,7 +213,7 @@ class Grid:
         return replace(solve(weight / units), units=units.repeat(1, weight.shape[1], 1))
 
     def store(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Quantized:
-        return Quantized(codes, scales.to(self.dtype), None if zeros is None else zeros.to(torch.int8))
+        return Quantized(codes, scales.to(self.dtype), zeros if zeros is None or self.offsets else zeros.to(torch.int8))
 
 
 def power_above(sizes: Tensor) -> Tensor:

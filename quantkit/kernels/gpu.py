@@ -11,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from quantkit.kernels import twins
-from quantkit.kernels.levels import Levels
+from quantkit.kernels.levels import BORDERS, QUANTILES, Levels
 
 NAME = "triton"
 OPTIONS = {"enable_fp_fusion": True}  # newer releases of Triton warn unless this is stated
+_QUANTILES, _BORDERS = tl.constexpr(QUANTILES), tl.constexpr(BORDERS)
 
 
 @triton.jit
@@ -28,7 +29,25 @@ def nearest(x: tl.tensor, low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexp
 
 
 @triton.jit
-def _code(level: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+def _level(
+    x: tl.tensor, low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr, NORMAL: tl.constexpr, TABLE: tl.constexpr
+) -> tl.tensor:
+    if TABLE:
+        level = tl.zeros_like(x) + low
+        for place in tl.static_range(15):
+            level = tl.where(x > _BORDERS[place], _QUANTILES[place + 1], level)
+    else:
+        level = nearest(x, low, high, MANTISSA, NORMAL)
+    return level
+
+
+@triton.jit
+def _code(level: tl.tensor, MANTISSA: tl.constexpr, TABLE: tl.constexpr) -> tl.tensor:
+    if TABLE:
+        below = tl.zeros_like(level)
+        for place in tl.static_range(15):
+            below += tl.where(level > _BORDERS[place], 1.0, 0.0)
+        level = below
     if MANTISSA:  # E4M3 from the bits of a float16, because GPUs before Ada have no such type
         half = (level * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
         level = ((half >> 8) & 0x80) | ((half >> 7) & 0x7F)
@@ -38,15 +57,16 @@ def _code(level: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _round(
     weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, codes: tl.tensor, columns: tl.tensor, size: tl.tensor,
-    low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr, NORMAL: tl.constexpr, WIDTH: tl.constexpr,
+    low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr, NORMAL: tl.constexpr, TABLE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     k = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     live, at = k < columns, row * (columns // size) + k // size
     zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)
     exact = tl.div_rn(tl.load(weight + row * columns + k, live, 0.0).to(tl.float32), tl.load(scales + at, live, 1.0))
-    level = nearest(exact, low - zero, high - zero, MANTISSA, NORMAL)
-    tl.store(codes + row * columns + k, _code(level + zero, MANTISSA), live)
+    level = _level(exact + zero, low, high, MANTISSA, NORMAL, TABLE)
+    tl.store(codes + row * columns + k, _code(level, MANTISSA, TABLE), live)
 
 
 def nearest_codes(weight: Tensor, scales: Tensor, zeros: Tensor | None, levels: Levels) -> Tensor:
@@ -115,7 +135,7 @@ def add_gram(total: Tensor, x: Tensor) -> None:
 def _search(
     weight: tl.tensor, importance: tl.tensor, scales: tl.tensor, zeros: tl.tensor, best: tl.tensor, count: tl.tensor,
     groups: tl.tensor, size: tl.tensor, candidates: tl.tensor, low: tl.tensor, high: tl.tensor, MANTISSA: tl.constexpr,
-    NORMAL: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr,
+    NORMAL: tl.constexpr, TABLE: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix = tl.program_id(1).to(tl.int64)
     g = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)
@@ -134,13 +154,13 @@ def _search(
         scale = tl.load(scales + at, live, 1.0)[:, None]
         zero = 0.0 if zeros is None else tl.load(zeros + at, live, 0.0)[:, None]
         inverse = 1.0 / scale
-        miss = w - nearest(w * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
+        miss = w - (_level(w * inverse + zero, low, high, MANTISSA, NORMAL, TABLE) - zero) * scale
         error = h * miss * miss
         if not WHOLE:  # a long group: only its first part stays in registers
             for start in range(WIDTH, size, WIDTH):
                 inside = live[:, None] & (k < size - start)
                 more = tl.load(values + start, inside, 0.0)
-                miss = more - nearest(more * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
+                miss = more - (_level(more * inverse + zero, low, high, MANTISSA, NORMAL, TABLE) - zero) * scale
                 error += tl.load(weights + start, inside, 0.0) * miss * miss
         total = tl.sum(error, 1)
         winner = tl.where(total < least, candidate, winner)
@@ -166,7 +186,7 @@ def _sweep(
     weight: tl.tensor, carry: tl.tensor, feedback: tl.tensor, group: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     codes: tl.tensor, columns: tl.tensor, rows: tl.tensor, stride: tl.tensor, weight_stride: tl.tensor,
     feedback_stride: tl.tensor, group_stride: tl.tensor, scale_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
-    MANTISSA: tl.constexpr, NORMAL: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    MANTISSA: tl.constexpr, NORMAL: tl.constexpr, TABLE: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix = tl.program_id(1).to(tl.int64)
     weight += matrix * weight_stride
@@ -190,13 +210,13 @@ def _sweep(
         inverse = 1.0 / scale
         # After step j, columns up to j + 1 have their final targets.
         for j in tl.static_range(STEP - 1):
-            error = w - nearest(target * inverse, low - zero, high - zero, MANTISSA, NORMAL) * scale
+            error = w - (_level(target * inverse + zero, low, high, MANTISSA, NORMAL, TABLE) - zero) * scale
             settled = tl.sum(tl.where(lane[:, None] == j, error, 0.0), 0, keep_dims=True)
             target += tl.load(feedback + k * stride + start + j, (lane[:, None] > j) & (k < columns), 0.0) * settled
-        level = nearest(target * inverse, low - zero, high - zero, MANTISSA, NORMAL)
-        tl.store(codes + k * rows + n, _code(level + zero, MANTISSA), live)
+        level = _level(target * inverse + zero, low, high, MANTISSA, NORMAL, TABLE)
+        tl.store(codes + k * rows + n, _code(level, MANTISSA, TABLE), live)
         tl.debug_barrier()  # threads may hold copies of `w`: all have read it
-        tl.store(weight + k * rows + n, w - level * scale, live)
+        tl.store(weight + k * rows + n, w - (level - zero) * scale, live)
         tl.debug_barrier()  # the next step reads errors that other threads wrote
 
 

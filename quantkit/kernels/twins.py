@@ -36,9 +36,8 @@ def nearest_codes(weight: Tensor, scales: Tensor, zeros: Tensor | None, levels: 
     groups = weight.unflatten(2, (scales.shape[2], -1))
     codes = torch.empty(groups.shape, dtype=levels.dtype, device=weight.device)
     for place in _cached_rows(weight):
-        zero = None if zeros is None else zeros[place][..., None]
-        values = levels.nearest_(groups[place].to(torch.float32, copy=True).div_(scales[place][..., None]), zero)
-        codes[place] = levels.codes(values if zero is None else values.add_(zero))
+        exact = groups[place].to(torch.float32, copy=True).div_(scales[place][..., None])
+        codes[place] = levels.codes(levels.nearest_(exact if zeros is None else exact.add_(zeros[place][..., None])))
     return codes.flatten(2)
 
 
@@ -82,7 +81,7 @@ def sweep(
             level = targets[k].add_(gains[k][..., start:k].bmm(weight[:, start:k])).div_(steps[k])
             levels.nearest_(level, None if offset is None else offset[:, k, None])
             errors[k].addcmul_(level, steps[k], value=-1)
-    codes.copy_(levels.codes(target if offset is None else target + offset))
+    codes.copy_(levels.codes(target if offset is None else target.add_(offset).round_()))
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
