@@ -66,7 +66,9 @@ def main() -> None:
         for job in options.jobs:
             file, seconds = make(options, job, scheme)
             kl = float(re.findall(r"Mean\s+KLD:\s+(\S+)", run(*scoring, "-m", file, "--kl-divergence")[0])[0])
-            record(options.work, {"job": job, "scheme": scheme, "kl": kl, "bytes": file.stat().st_size, "seconds": seconds})
+            record(
+                options.work, {"job": job, "scheme": scheme, "kl": kl, "bytes": file.stat().st_size, "seconds": seconds}
+            )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
+    from quantkit.adaptation import adapt
     from quantkit.conversion import convert
     from quantkit.evaluation import compare, evaluate
     from quantkit.generation import generate
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
     from quantkit.runtime.loading import load
     from quantkit.serving import serve
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 __all__ = [
-    "QuantkitError", "compare", "convert", "evaluate", "generate", "inspect", "load", "quantize",
+    "QuantkitError", "adapt", "compare", "convert", "evaluate", "generate", "inspect", "load", "quantize",
     "requantize_embeddings", "serve",
 ]  # fmt: skip
 
@@ -33,6 +34,7 @@ _HOMES = {
     "inspect": "inspection",
     "convert": "conversion",
     "requantize_embeddings": "requantization",
+    "adapt": "adaptation",
     "load": "runtime.loading",
     "generate": "generation",
     "serve": "serving",

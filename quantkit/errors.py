@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-ENGINES = {"transformers": "transformers", "vllm": "vLLM", "sglang": "SGLang", "exllamav3": "ExLlamaV3"}
+ENGINES = {
+    "transformers": "transformers", "vllm": "vLLM", "sglang": "SGLang", "exllamav3": "ExLlamaV3",
+    "llama.cpp": "llama.cpp", "gptqmodel": "GPTQModel",
+}  # fmt: skip
 
 
 class QuantkitError(Exception):
@@ -24,6 +27,8 @@ def grid_in_words(settings: dict[str, Any]) -> str:
     inputs = "" if settings["activations"] == "none" else f" with {settings['activations']} activations"
     if settings["scheme"] == "exl3":
         return f"a trellis of {settings['bits']} bit{'s' * (settings['bits'] != 1)}"
+    if settings["scheme"].startswith(("q", "nf")):
+        return settings["scheme"]
     if not settings["scheme"].startswith("w"):
         return settings["scheme"] + (inputs or ", weights only")
     group = "per channel" if settings["group_size"] == -1 else f"groups of {settings['group_size']}"

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from quantkit.errors import QuantkitError
 
-_MODULES = {"tasks": ("lm_eval",), "plot": ("matplotlib",), "serve": ("fastapi", "uvicorn")}
+_MODULES = {"tasks": ("lm_eval",), "plot": ("matplotlib",), "serve": ("fastapi", "uvicorn"), "gguf": ("gguf",)}
 
 
 def require(extra: str, feature: str) -> None:

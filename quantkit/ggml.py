@@ -47,3 +47,8 @@ def at_end(scheme: str, head: bool) -> str:
 def fitting(name: str, columns: int) -> str | None:
     """The type, or the one that stands in for it in rows of this length. None if they fit no blocks."""
     return None if columns % BLOCK else _FALLBACKS.get(name, name) if columns % SUPERBLOCK else name
+
+
+def misfit_note(what: str, wanted: str, fitting: str | None) -> str:
+    size = SUPERBLOCK if fitting else BLOCK
+    return f"{size} does not divide the input width of {what}, so {wanted} gives way to {fitting or 'plain floats'}."

@@ -83,7 +83,7 @@ class Grid:
     multiples: int = 0
     span: int | None = None
     rounds: int = 0  # of the pairwise rotations that the inputs pass through first
-    balanced_levels: bool = False  # of inputs: the lowest integer, which has no positive counterpart, is not used
+    balanced_levels: bool = False  # the lowest integer, which has no positive counterpart, is not used
 
     @property
     def offsets(self) -> bool:
@@ -109,6 +109,11 @@ class Grid:
     @property
     def is_weight_only_int(self) -> bool:
         return not (self.floating or self.inputs or self.codebook or self.name or self.rounds)
+
+    @property
+    def has_free_scales(self) -> bool:
+        """Whether each group of each row can choose its own, whatever the others have."""
+        return self.block_rows == 1 and not self.multiples
 
     @property
     def has_static_inputs(self) -> bool:
@@ -179,8 +184,7 @@ class Grid:
         if not self.offsets:
             return zeros.round().clamp_(*self.levels[:2])
         offsets = self.offsets_of(scales, zeros).clamp_(0, 2.0**15)
-        stored = torch.mul(*self.factored(offsets)).flatten(-2) if self.multiples else offsets.half().float()
-        return self.zeros_of(scales, stored)
+        return self.zeros_of(scales, offsets.half().float())
 
     def candidates(self, weight: Tensor, ratios: list[float] | Tensor) -> tuple[Tensor, Tensor | None]:
         """Float32 scales and zero points `[len(ratios), ..., N, G]` that cover those shares of each group's range."""

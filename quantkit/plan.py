@@ -10,25 +10,28 @@ import torch
 from quantkit import engines, rules
 from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import Sample, default_amount, draw
-from quantkit.errors import UnsupportedModel, some
+from quantkit.errors import QuantkitError, UnsupportedModel, some
 from quantkit.formats import coded_bytes, every_format, require_room
 from quantkit.formats.contents import Contents, read_contents
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.exl3 import DENSE
 from quantkit.formats.format import Format
+from quantkit.formats.gguf import Gguf
+from quantkit.formats.gguf.architecture import language_model
+from quantkit.formats.gguf.writing import GgufFile
 from quantkit.hardware import calibration_dtype
 from quantkit.model import gpt2
 from quantkit.model.cache import require_plain_caches
-from quantkit.model.checkpoint import CONFIG, Checkpoint
+from quantkit.model.checkpoint import ADAPTER, CONFIG, Checkpoint
 from quantkit.model.probe import probe
-from quantkit.model.rotation import rotated
+from quantkit.model.rotation import random_signs, rotated
 from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 from quantkit.processors import Treatment
 from quantkit.recipe import DataOptions, Recipe, Rule, TableOptions
-from quantkit.schemes import ENGINE_GROUPS, TRELLIS
-from quantkit.tables import Tables, plan_tables, stored_tables, with_head
+from quantkit.schemes import ENGINE_GROUPS, PAROQUANT, PER_CHANNEL, TRELLIS
+from quantkit.tables import Tables, gguf_tables, plan_tables, stored_tables, with_head
 
 HEAD_BITS = 6
 
@@ -46,6 +49,8 @@ class Plan:
     tables: Tables
     probed: list[LayerTree]  # before the rules have split or skipped anything
     trial: bool = False  # only its errors are wanted, not its codes
+    file: GgufFile | None = None  # that the shards are made into
+    given: StreamedModel | None = None  # a quantized model whose codes stay, and for which only an adapter is made
 
     @property
     def model(self) -> StreamedModel:
@@ -81,6 +86,16 @@ class Plan:
     def coded_weights(self) -> int:
         return sum(prod(table.shape) for table in self.tables.every) + sum(map(prod, self.declaration.shapes.values()))
 
+    @property
+    def adapter_dtype(self) -> torch.dtype:
+        return self.model.checkpoint.dtype or torch.float32
+
+    @cached_property
+    def adapter_bytes(self) -> int:
+        groups = (group for _, group in self.declaration.groups if not group.experts)
+        sides = sum(group.rows + group.columns * len(group.linears) for group in groups)
+        return sides * (self.recipe.adapter_rank or 0) * self.adapter_dtype.itemsize
+
     @cached_property
     def sizes(self) -> dict[str, Any]:
         others, replaced = self.tables.others(self.model.checkpoint.tensors), quantized_entries(self.model, self.trees)
@@ -88,7 +103,7 @@ class Plan:
         weights = quantized + sum(entry.numel for entry in others.values()) - sum(entry.numel for entry in replaced)
         output = sum(entry.nbytes for entry in others.values()) - sum(entry.nbytes for entry in replaced) + packed
         biases = filter(None, (others.get(f"{key}.bias") for key in self.declaration.shapes))
-        output += sum(self.format.bias(entry).nbytes - entry.nbytes for entry in biases)
+        output += sum(self.format.bias(entry).nbytes - entry.nbytes for entry in biases) + self.adapter_bytes
         return {
             "source_bytes": sum(shard.stat().st_size for shard in self.model.checkpoint.shards),
             "output_bytes": output,
@@ -135,10 +150,17 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     notes = [gpt2.NOTE] if source.config["model_type"] == "gpt2" else []
     if contents.linears:
         notes.append("The source is already quantized, so its errors add to the new ones. An original would do better.")
+    if (source.folder / ADAPTER).is_dir():
+        notes.append("The source's adapter fits only the source's own codes, so it is left out.")
+    if isinstance(format, Gguf):
+        if recipe.adapter_rank:
+            raise QuantkitError("llama.cpp reads no PEFT adapter. Leave out --adapter-rank, or use another --format.")
+        text, left_out = language_model(model)
+        model, notes = stream(text, device, trust_remote_code), notes + left_out
     trees = probe(model)
     shapes = quantized_shapes(model, trees)
 
-    treatments, group_size = rules.assign(recipe, model, trees, _scale_type(model, trees), format)
+    treatments, group_size, misfits = rules.assign(recipe, model, trees, _scale_type(model, trees), format)
     grids = {key: treatment.grid for key, treatment in treatments.items()}
 
     def declare(model: StreamedModel, trees: list[LayerTree]) -> Declaration:
@@ -146,11 +168,15 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         return Declaration(model, trees, grids, quantized_shapes(model, trees), recipe.kv_cache is not None)
 
     require_room(format, declaration := declare(model, trees))
+    file = GgufFile.of(model, str(recipe.scheme), trust_remote_code) if isinstance(format, Gguf) else None
+    notes += misfits + (file.architecture.notes if file else []) + adapter_notes(declaration, recipe.adapter_rank)
     if recipe.kv_cache:
         require_plain_caches(model)
     if recipe.group_size is None and group_size not in (None, ENGINE_GROUPS[0]):
-        notes.append(f"The group size is {group_size}, because 128 does not divide the model's widths.")
+        size = "one for each channel" if group_size == PER_CHANNEL else group_size
+        notes.append(f"The group size is {size}, because 128 does not divide the model's widths.")
     solved = {treatment.method for treatment in treatments.values() if not treatment.rounds_to_nearest}
+    solved |= {"eora"} if recipe.adapter_rank else set()
     effort = (recipe.effort or ("balanced" if solved - {"awq"} else "fast")) if solved else "fast"
     settled: dict[str, Any] = {"group_size": group_size, "effort": effort}
     if not solved and recipe.effort not in (None, "fast"):
@@ -164,22 +190,18 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
 
     sample = None
     if recipe.has_target or _needs_data(recipe.model_copy(update=settled), treatments):
-        widest = max(shapes[key][1] for key in treatments)
-        shared = [group.columns * group.experts // 32 for tree in trees for group in tree.groups]  # experts share them
-        encoder = Encoder(source.folder, model.vocabulary, trust_remote_code)
-        amount = default_amount(max(widest, *shared) if solved else model.width * _calibrates_head(embeddings))
-        sample = draw(recipe, encoder, model.positions, *amount, seed=recipe.seed)
-        if solved and sample.tokens < widest:
-            notes.append(f"There are fewer tokens ({sample.tokens}) than columns ({widest}). More data would help.")
+        solving = declaration.trees if solved else []
+        sample, few = calibration(recipe, model, solving, model.width * _calibrates_head(embeddings) * (not solved))
+        notes += few
         if solved and recipe.damping is None:
-            settled["damping"] = _damping(effort, widest / sample.tokens)
+            settled["damping"] = damping(effort, solving, sample)
     elif recipe.dataset:
         notes.append(f"{recipe.method} uses no calibration data here, so it reads no data set.")
 
     # Unasked, rotation must cost no bytes, leave skipped tensors and routers alone, and gain more than re-rounding
     # the head loses.
     free = (
-        not (model.tied or model.experts or recipe.method == TRELLIS)
+        not (model.tied or model.experts or recipe.method in (TRELLIS, PAROQUANT))
         and len(treatments) == len(shapes)
         and min(t.grid.bits for t in treatments.values()) < 6
     )
@@ -194,24 +216,27 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
 
     notes += input_notes(source, recipe, sample)
     tables = Tables()
-    if embeddings:
+    if file:
+        options = embeddings or TableOptions(method="gptq" if solved else "rtn")
+        tables = gguf_tables(model, format, file.scheme, options, bool(embeddings), trust_remote_code)
+    elif embeddings:
         dense = Contents(model.checkpoint)
         tables = plan_tables(model, dense, format, embeddings, recipe.engine, trust_remote_code, recipe.signed_scales)
     if (head_bits := settled.get("head_bits", DENSE)) != DENSE:
         tables = with_head(
             tables, model, format, replace(next(iter(grids.values())), bits=head_bits), trust_remote_code
         )
-    calibration = (len(sample.rows), max(map(len, sample.rows))) if sample else ()
-    declaration = replace(declaration, tables=tables.every, calibration=calibration)
+    rows = (len(sample.rows), max(map(len, sample.rows))) if sample else ()
+    declaration = replace(declaration, tables=tables.every, calibration=rows, file=file and file.name)
     recipe, notes = recipe.model_copy(update=settled), notes + tables.notes
-    return _judged(Plan(declaration, format, recipe, treatments, sample, notes, {}, {}, tables, trees))
+    return _judged(Plan(declaration, format, recipe, treatments, sample, notes, {}, {}, tables, trees, file=file))
 
 
 def with_rules(plan: Plan, first: list[Rule]) -> Plan:
     """With these rules, which skip nothing, before its own and in place of its target."""
     every, model = [*first, *(plan.recipe.rules or ())], plan.model
     recipe = plan.recipe.model_copy(update={"rules": every, "target_bits": None, "target_size": None})
-    treatments, _ = rules.assign(recipe, model, plan.probed, _scale_type(model, plan.probed), plan.format)
+    treatments = rules.assign(recipe, model, plan.probed, _scale_type(model, plan.probed), plan.format)[0]
     grids = {key: treatment.grid for key, treatment in treatments.items()}
     declaration = replace(plan.declaration, trees=rules.regroup(model, plan.probed, treatments), grids=grids)
     sample = plan.sample if _needs_data(recipe, treatments) else None
@@ -242,7 +267,14 @@ def _calibrates_head(options: TableOptions | None) -> bool:
 
 def _needs_data(recipe: Recipe, treatments: dict[str, Treatment]) -> bool:
     layers = any(not each.rounds_to_nearest or each.grid.has_static_inputs for each in set(treatments.values()))
-    return layers or bool(recipe.kv_cache) or _calibrates_head(recipe.embeddings)
+    return layers or bool(recipe.kv_cache or recipe.adapter_rank) or _calibrates_head(recipe.embeddings)
+
+
+def adapter_notes(declaration: Declaration, rank: int | None) -> list[str]:
+    kinds = {bool(group.experts) for _, group in declaration.groups}
+    if rank and False not in kinds:
+        raise QuantkitError("An adapter is for quantized Linears that are not experts, and there are none.")
+    return ["The experts get no adapter, since PEFT adds none to single ones."] * bool(rank and True in kinds)
 
 
 def input_notes(source: Checkpoint, options: DataOptions, sample: Sample | None) -> list[str]:
@@ -260,13 +292,28 @@ def _rotated(
     """None if rotation cannot be exact and the recipe did not ask for it."""
     precise = StreamedModel(model.checkpoint, model.device, torch.float32, trust_remote_code)
     try:
-        return rotated(precise, trees, recipe.seed)
+        return rotated(precise, trees, random_signs(model.width, recipe.seed))
     except UnsupportedModel:
         if recipe.rotate:
             raise
         return None
 
 
-def _damping(effort: str, columns_per_token: float) -> float:
+def _widest(trees: list[LayerTree]) -> int:
+    return max((group.columns for tree in trees for group in tree.every_group), default=0)
+
+
+def calibration(
+    recipe: Recipe, model: StreamedModel, trees: list[LayerTree], columns: int = 0
+) -> tuple[Sample, list[str]]:
+    """Rows for solving these trees, or a matrix of this many columns, and a note if they are too few."""
+    shared = [group.columns * group.experts // 32 for tree in trees for group in tree.groups]  # experts share them
+    widest, encoder = _widest(trees), Encoder(model.checkpoint.folder, model.vocabulary, model.trust_remote_code)
+    sample = draw(recipe, encoder, model.positions, *default_amount(max(widest, columns, *shared)), seed=recipe.seed)
+    note = f"There are fewer tokens ({sample.tokens}) than columns ({widest}). More data would help."
+    return sample, [note] * (sample.tokens < widest)
+
+
+def damping(effort: str, trees: list[LayerTree], sample: Sample) -> float:
     """The fewer tokens there are for each column, the less of their Hessian holds for other text."""
-    return round(min(max(0.02 if effort == "fast" else 0.05, columns_per_token / 4), 1.0), 3)
+    return round(min(max(0.02 if effort == "fast" else 0.05, _widest(trees) / sample.tokens / 4), 1.0), 3)

@@ -7,13 +7,15 @@ from typing import Any
 
 from quantkit import engines, mixing
 from quantkit.errors import QuantkitError, some
+from quantkit.formats import lora
+from quantkit.formats.contents import read_contents
 from quantkit.hardware import pick_device
 from quantkit.loopers import calibrated, datafree, pace, tables, trial
 from quantkit.loopers.job import Job, run_job
 from quantkit.loopers.layer import Layer
 from quantkit.loopers.packing import packed
 from quantkit.loopers.work import Work
-from quantkit.model.checkpoint import open_checkpoint
+from quantkit.model.checkpoint import ADAPTER, CONFIG, open_checkpoint
 from quantkit.model.prefetch import Tensors
 from quantkit.model.shards import Entry, require_finite
 from quantkit.plan import Plan, make_plan, with_rules
@@ -45,6 +47,8 @@ def quantize(
     wanted, target = build_recipe(recipe, settings), pick_device(device, max_memory)
     source = open_checkpoint(model)
     default = f"{source.name.rpartition('/')[2]}-{wanted.label}-{wanted.method}"
+    if wanted.format == "gguf" and Path(output or default).suffix.lower() == ".gguf":
+        raise QuantkitError("-o names a folder, and the GGUF file goes inside it. Leave out the ending .gguf.")
 
     def prepare() -> Job:
         plan = make_plan(source, mixing.provisional(wanted), target, trust_remote_code)
@@ -70,10 +74,12 @@ def quantize(
         # The data's name and hash stand for the options that chose it, so a moved file is the same job.
         fixed = {key: value for key, value in summary["recipe"].items() if key not in DataOptions.model_fields}
         data = {key: value for key, value in (summary["data"] or {}).items() if key != "dataset"}
-        disk = plan.sizes["output_bytes"] + (calibrated.disk_needs(plan, plan.sample.tokens) if plan.sample else 0)
+        disk = plan.sizes["output_bytes"] * (2 if plan.file else 1)
+        disk += calibrated.disk_needs(plan, plan.sample.tokens) if plan.sample else 0
         run = partial(_run, plan, max_memory, strict, progress)
         identity, shards = {"recipe": fixed, "data": data}, layers + len(plan.carried) + len(plan.tables.tasks)
-        return Job(summary, identity, layers, shards, disk, plan.configs, run)
+        side = [path for path in source.other_files()[0] if path.parts[0] != ADAPTER]
+        return Job(summary, identity, layers, shards, disk, plan.configs, run, side_files=side, sharded=not plan.file)
 
     return run_job(source, output or default, target, force, sync, progress, prepare)
 
@@ -100,6 +106,8 @@ def _summary(plan: Plan) -> dict[str, Any]:
         "unquantized": [name for name in plan.declaration.unquantized if name not in ends],
         "engines": engines.describe(plan.verdicts),
         "loader": model.loader,
+        "file": plan.file and plan.file.name,
+        "adapter": {"folder": ADAPTER, "bytes": plan.adapter_bytes} if plan.recipe.adapter_rank else None,
         "notes": plan.notes,
         "activation_dtype": str(model.dtype).removeprefix("torch."),
     }
@@ -132,12 +140,27 @@ def _run(plan: Plan, max_memory: float | None, strict: bool, progress: Progress,
         )
     experts = {module["name"].rpartition(".")[0]: module["tokens"] for module in modules if "tokens" in module}
     return {
+        "files": _other_files(plan, work, progress),
         "batch_tokens": work.split.batch_tokens,
         "fallbacks": fallbacks,
         "tokens_per_expert": experts,
         "modules": modules,
         "tables": rows[len(modules) :],
     }
+
+
+def _other_files(plan: Plan, work: Work, progress: Progress) -> list[str]:
+    """Write those that are made of all the steps together."""
+    if plan.file:
+        progress.stage("Writing the file", 0, 1)
+        plan.file.write(work.result, work.tensors(states=False))
+        return [plan.file.name]
+    if not plan.recipe.adapter_rank:
+        return []
+    result = replace(plan.model.checkpoint, config=plan.configs[CONFIG], tensors=work.tensors(states=False))
+    dense = read_contents(engines.unguarded(result), plan.model.trust_remote_code).dense()
+    written = lora.write(work.result / ADAPTER, work.tensors(states=True), plan.model, dense, None)
+    return [f"{ADAPTER}/{name}" for name in written]
 
 
 def _carried(plan: Plan, shard: dict[str, Entry]) -> Tensors:

@@ -17,12 +17,14 @@ from pydantic import (
     model_validator,
 )
 
+from quantkit import ggml
 from quantkit.errors import QuantkitError, gist
-from quantkit.schemes import PER_CHANNEL, SCHEMES, TRELLIS
+from quantkit.schemes import PAROQUANT, PER_CHANNEL, SCHEMES, TRELLIS
 
 CONFIGS = Path(__file__).parent / "configs"
 _OF_SCHEME = ("activations", "scale_format", "group_size", "symmetric")  # settings that another scheme does not inherit
 _AMOUNTS = ("bits", "target_bits", "target_size")
+_USUAL_SCHEMES = {"fp8": "fp8-block", "mxfp4": "mxfp4", "bitsandbytes": "nf4", "qqq": "w4a8"}  # by format
 SPAN = re.compile(r"(?P<first>-?\d+)(?P<range>\s*-\s*(?P<last>-?\d+)?)?")
 
 
@@ -61,16 +63,20 @@ def _plain(name: Any) -> str:
     return str(name).strip().lower().replace("_", "-")
 
 
-FormatName = Literal["compressed-tensors", "gptq", "gptq-v2", "awq", "fp8", "mxfp4", "modelopt", "exl3"]
-Method = Literal["gptq", "awq", "rtn", "fp8", "exl3"]
+FormatName = Literal[
+    "compressed-tensors", "gptq", "gptq-v2", "awq", "fp8", "mxfp4", "modelopt", "exl3", "gguf", "bitsandbytes", "qqq",
+    "paroquant",
+]  # fmt: skip
+Method = Literal["gptq", "awq", "rtn", "fp8", "exl3", "paroquant"]
 Activations = Annotated[Literal["dynamic", "static", "none"], BeforeValidator(_plain)]
 ScaleFormat = Annotated[Literal["float", "ue8m0"], BeforeValidator(_plain)]
-Engine = Annotated[Literal["transformers", "vllm", "sglang", "exllamav3"], BeforeValidator(_plain)]
+Engine = Annotated[Literal["transformers", "vllm", "sglang", "exllamav3", "llama.cpp"], BeforeValidator(_plain)]
 Effort = Literal["fast", "balanced", "best"]
 Bits = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=8)]  # only a trellis can have 1
 GroupSize = Annotated[
     int, BeforeValidator(lambda size: PER_CHANNEL if size == "channel" else size), AfterValidator(_group_holds_weights)
 ]
+Rank = Annotated[int, Field(ge=1, le=512)]
 Texts = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 
 
@@ -152,6 +158,12 @@ class RequantizeOptions(TableOptions, DataOptions):
         return f"{part}-{self.scheme or f'int{self.bits}'}"
 
 
+class AdaptOptions(DataOptions):
+    rank: Rank = 32
+    effort: Literal["fast", "balanced"] = "balanced"
+    seed: int = Field(0, ge=0)
+
+
 class Recipe(DataOptions):
     """What is None here is settled by the plan, from the model and the data."""
 
@@ -176,6 +188,7 @@ class Recipe(DataOptions):
     seed: int = Field(0, ge=0)
     rules: list[Rule] | None = None
     embeddings: TableOptions | None = None
+    adapter_rank: Rank | None = None
 
     @property
     def label(self) -> str:
@@ -227,11 +240,22 @@ def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
     if given.get("scheme", saved.get("scheme")) != saved.get("scheme"):
         saved = {key: value for key, value in saved.items() if key not in _OF_SCHEME}
     settings = _with_embeddings(saved | given)
-    usual = {"fp8": "fp8-block", "mxfp4": "mxfp4"}.get(_plain(settings.get("format")))
+    in_gguf = next((name for bits, name in ggml.BY_BITS.items() if bits == settings.get("bits")), "q4_k_m")
+    usual = (_USUAL_SCHEMES | {"gguf": in_gguf}).get(_plain(settings.get("format")))
     usual = usual or ("fp8" if settings.get("method") == "fp8" else None)
     if usual and "scheme" not in settings and settings.get("bits") in (None, SCHEMES[usual][0].bits):
         settings = _expand_scheme(settings | {"scheme": usual})
-    return validate(Recipe, _with_trellis(settings))
+    return validate(Recipe, _with_trellis(_with_own_format(settings)))
+
+
+def _with_own_format(settings: dict[str, Any]) -> dict[str, Any]:
+    """A scheme that only one format holds implies it. paroquant is a method and a format, and each implies the other."""
+    name, implied = SCHEMES[settings.get("scheme")][0].name, {}
+    if name:
+        implied = {"format": "gguf" if name in ggml.TYPES else "bitsandbytes"}
+    elif PAROQUANT in (settings.get("method"), _plain(settings.get("format"))):
+        implied = {"format": PAROQUANT, "method": PAROQUANT}
+    return implied | {key: value for key, value in settings.items() if value is not None or key not in implied}
 
 
 def _with_trellis(settings: dict[str, Any]) -> dict[str, Any]:
@@ -307,6 +331,8 @@ def _expand_scheme(settings: dict[str, Any]) -> dict[str, Any]:
         name, implied = None, dict[str, Any](bits=int(match[1]))
     elif name == TRELLIS:
         implied = {}
+    elif (spelled := str(name).replace("-", "_")) in (*ggml.TYPES, *ggml.MIXES):
+        name, implied = spelled, {"bits": SCHEMES[spelled][0].bits}
     elif (name := re.sub("-?a16$", "", str(name))) in SCHEMES:
         implied = {"bits": SCHEMES[name][0].bits} | ({} if name == _plain(scheme) else {"activations": "none"})
     else:

@@ -53,6 +53,8 @@ def requantize_embeddings(
         contents = read_contents(engines.unguarded(source), trust_remote_code)
         if not (contents.format and contents.linears):
             raise QuantkitError(f"{source.name} is not quantized. Use `quantkit quantize` with --embedding-bits.")
+        if contents.format.name == "gguf":
+            raise QuantkitError("A GGUF file has its table and head quantized. Use `quantize` with --embedding-bits.")
         streamed = StreamedModel(contents.dense(), target, calibration_dtype(target), trust_remote_code)
         streamed.check_tensors()
         tables = plan_tables(streamed, contents, contents.format, options, options.engine, trust_remote_code)

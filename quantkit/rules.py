@@ -1,7 +1,7 @@
 """From a recipe and its rules to each Linear's method and grid, checked against what engines fuse."""
 
 import difflib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from quantkit import ggml
 from quantkit.errors import QuantkitError, grid_in_words, some
 from quantkit.formats.format import Format
 from quantkit.grids import Grid
@@ -18,7 +19,7 @@ from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree, with_seconds
 from quantkit.processors import Treatment
 from quantkit.recipe import SPAN, Recipe, Rule
-from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, TRELLIS, choices, chooses_group_size, name_of
+from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, choices, chooses_group_size, name_of
 from quantkit.schemes import settings as settings_of
 
 SKIPPED = "skipped by a rule"
@@ -29,8 +30,8 @@ _SETTINGS = {
 
 def assign(
     recipe: Recipe, model: StreamedModel, trees: list[LayerTree], dtype: torch.dtype, format: Format
-) -> tuple[dict[str, Treatment], int | None]:
-    """The treatment of each Linear that is not skipped, by its name on disk, and the recipe's own group size."""
+) -> tuple[dict[str, Treatment], int | None, list[str]]:
+    """The treatment of each Linear that is not skipped, by its name on disk, the recipe's own group size, and notes."""
     places, changed = _places(model, trees), changes(recipe, model, trees)
     base = recipe.model_dump(include=_SETTINGS) | {"skip": False, "option": "--group-size"}
     choices(base, dtype)  # its mistakes are not a rule's
@@ -39,6 +40,7 @@ def assign(
         for key, place in places.items()
     }
     widths = {key: trees[index].shapes[name][1] for key, (index, name) in places.items() if not settings[key]["skip"]}
+    notes = _settle_types(settings, widths, places, model)
     if not widths and format.only_experts and not model.experts:
         raise QuantkitError(
             f"The format {format.name} holds only the experts of gpt-oss. Use --format compressed-tensors."
@@ -46,7 +48,7 @@ def assign(
     if not widths:
         raise QuantkitError("The rules skip every Linear, so there is nothing to quantize.")
 
-    default = _settle_group_sizes(settings, widths)
+    default = _settle_group_sizes(settings, widths, format.group_sizes)
     treat = cache(lambda items: _treatment(dict(items), dtype, format))
     treatments = {key: treat(tuple(settings[key].items())) for key in widths}
     for key, treatment in treatments.items():
@@ -56,14 +58,35 @@ def assign(
                 f"({widths[key]}). Skip it with a rule, or use another scheme."
             )
     for index, tree in enumerate(trees):
-        for joined in _fused(tree) if recipe.method != TRELLIS else ():
+        for joined in _fused(tree) if format.fused else ():
             keys = [model.parts(index, name)[0].key for name in joined]
             if not all(key in treatments and runs_apart(recipe, format, treatments[key].grid) for key in keys):
                 _check_fused(keys, treatments)
         for group in (group for group in tree.groups if group.experts):
             names = [each.first for each in with_seconds([group])]
-            _check_experts([part.key for name in names for part in model.parts(index, name)], treatments)
-    return treatments, default or recipe.group_size
+            _check_experts([[part.key for part in model.parts(index, name)] for name in names], treatments)
+    return treatments, default or recipe.group_size, notes
+
+
+def _settle_types(
+    settings: dict[str, dict[str, Any]],
+    widths: dict[str, int],
+    places: dict[str, tuple[int, str]],
+    model: StreamedModel,
+) -> list[str]:
+    """Give each Linear its type in a mix of GGUF's, or one that its width fits. One that fits none leaves `widths`."""
+    experts, misfits = max((block.count for block in model.experts.values()), default=0), Counter[tuple[str, Any]]()
+    for key in [key for key in widths if settings[key]["scheme"] in (*ggml.TYPES, *ggml.MIXES)]:
+        (index, name), own = places[key], settings[key]
+        choices(own, torch.float16)  # before its mistakes are overwritten
+        wanted = ggml.in_layer(own["scheme"], name, index, len(model.layers), experts)
+        if (fitting := ggml.fitting(wanted, widths[key])) != wanted:
+            misfits[wanted, fitting] += 1
+        if fitting:
+            own |= {"scheme": fitting, "bits": ggml.TYPES[fitting].bits, "group_size": None, "symmetric": True}
+        else:
+            del widths[key]
+    return [ggml.misfit_note(f"{count} Linear{'s' * (count > 1)}", *types) for types, count in misfits.items()]
 
 
 def _left_dense(model: StreamedModel, path: str, format: Format) -> bool:
@@ -96,18 +119,18 @@ def changes(recipe: Recipe, model: StreamedModel, trees: list[LayerTree]) -> dic
 
 def _treatment(settings: dict[str, Any], dtype: torch.dtype, format: Format) -> Treatment:
     """Where the settings leave the activations open, they are the first that the format takes."""
-    grid = max(choices(settings, dtype), key=format.takes)
-    half = format.half_scales and not grid.floating
-    return Treatment(settings["method"], replace(grid, scale_format="half") if half else grid)
+    return Treatment(settings["method"], format.fitted(max(choices(settings, dtype), key=format.takes)))
 
 
-def _settle_group_sizes(settings: dict[str, dict[str, Any]], widths: dict[str, int]) -> int | None:
+def _settle_group_sizes(
+    settings: dict[str, dict[str, Any]], widths: dict[str, int], usual: tuple[int, ...]
+) -> int | None:
     """Fill in those of integer grids. Gives the one that was chosen for the recipe itself, if any."""
     pools: dict[tuple[int | None, str], dict[str, int]] = defaultdict(dict)
     for key, width in widths.items():
         if chooses_group_size(settings[key]["scheme"]):
             pools[settings[key]["group_size"], settings[key]["option"]][key] = width
-    sizes = {pool: group_size(pool[0], members, pool[1]) for pool, members in pools.items()}
+    sizes = {pool: group_size(pool[0], members, pool[1], usual) for pool, members in pools.items()}
     for pool, members in pools.items():
         for key in members:
             settings[key]["group_size"] = sizes[pool]
@@ -148,10 +171,10 @@ def _layers(span: str, count: int) -> range:
     return range(first, last + 1)
 
 
-def group_size(asked: int | None, widths: dict[str, int], option: str) -> int:
+def group_size(asked: int | None, widths: dict[str, int], option: str, usual: tuple[int, ...] = ENGINE_GROUPS) -> int:
     common = gcd(*widths.values())
-    fitting = [size for size in ENGINE_GROUPS if common % size == 0]
-    size = asked or (fitting or ENGINE_GROUPS[-1:])[0]
+    fitting = [size for size in usual if size != PER_CHANNEL and common % size == 0]
+    size = asked or (fitting or usual[-1:])[0]
     if size == PER_CHANNEL or common % size == 0:
         return size
     misfits = [f"{name} ({columns})" for name, columns in widths.items() if columns % size]
@@ -163,9 +186,9 @@ def group_size(asked: int | None, widths: dict[str, int], option: str) -> int:
 
 
 def runs_apart(recipe: Recipe, format: Format, grid: Grid) -> bool:
-    """Whether q, k and v may differ. ExLlamaV3 joins only what is alike, and transformers nothing."""
+    """Whether q, k and v may differ. transformers joins nothing."""
     asked = (recipe.engine, format.name) == ("transformers", "compressed-tensors")
-    return bool(grid.codebook) or (asked and grid.is_weight_only_int)
+    return not format.fused or (asked and grid.is_weight_only_int)
 
 
 def _fused(tree: LayerTree) -> Iterator[tuple[str, ...]]:
@@ -198,8 +221,17 @@ def _check_fused(keys: list[str], treatments: dict[str, Treatment]) -> None:
         )
 
 
-def _check_experts(keys: list[str], treatments: dict[str, Treatment]) -> None:
-    if odd := [key for key in keys if treatments.get(key) != treatments.get(keys[0])]:
+def _check_experts(stacks: list[list[str]], treatments: dict[str, Treatment]) -> None:
+    """In GGUF, each stack has a type of its own."""
+
+    def unlike(key: str, first: str) -> bool:
+        own, common = treatments.get(key), treatments.get(stacks[0][0])
+        if own and common and own.method == common.method and own.grid.name in ggml.TYPES:
+            return own != treatments.get(first)
+        return own != common
+
+    keys = stacks[0]
+    if odd := [key for stack in stacks for key in stack if unlike(key, stack[0])]:
         raise QuantkitError(
             f"Engines take one scheme for all experts of a layer, but the rules treat {keys[0]} and {odd[0]} "
             "differently. Give them one rule, with match: experts."
@@ -238,4 +270,7 @@ def _regroup(tree: LayerTree, treatments: dict[str, Hashable]) -> LayerTree:
 
 
 def _without_width(treatment: Hashable) -> Hashable:
-    return treatment.method if isinstance(treatment, Treatment) and treatment.grid.is_weight_only_int else treatment
+    plain = isinstance(treatment, Treatment) and (
+        treatment.grid.is_weight_only_int or treatment.grid.name in ggml.TYPES
+    )
+    return treatment.method if isinstance(treatment, Treatment) and plain else treatment

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from quantkit import ggml
 from quantkit.errors import QuantkitError
 from quantkit.grids import Grid
 
 PER_CHANNEL = -1
 TRELLIS = "exl3"  # the name of a scheme, and of its one method and its one format
+PAROQUANT, ROUNDS = "paroquant", 8  # a method and its one format, and how often it rotates each channel
 ENGINE_GROUPS = (128, 64, 32)  # of integers
 _INT8, _FP8 = Grid(8, None), Grid(8, None, floating=True)
 _MXFP8, _MXFP4 = (Grid(bits, 32, floating=True, scale_format="ue8m0") for bits in (8, 4))
@@ -35,6 +37,8 @@ SCHEMES: dict[str | None, tuple[Grid, dict[str, Grid | None]]] = {
     "mxfp4": (_MXFP4, {"dynamic": _MXFP4, "none": None}),
     "nvfp4": (_NVFP4, {"static": replace(_NVFP4, static=True), "none": None}),
     TRELLIS: (Grid(4, None, dtype=torch.float16, codebook="mul1"), {"none": None}),
+    "nf4": (Grid(4, 64, name="nf4"), {"none": None}),
+    **{name: (ggml.TYPES[ggml.MIXES.get(name, name)], {"none": None}) for name in (*ggml.TYPES, *ggml.MIXES)},
 }
 
 
@@ -61,9 +65,11 @@ def choices(given: dict[str, Any], dtype: torch.dtype) -> list[Grid]:
         raise QuantkitError("bits cannot be 1, but with --method exl3. Use 2 to 8.")
     if given["scheme"] and given["bits"] != grid.bits and not grid.codebook:
         raise QuantkitError(f"The scheme {name} contradicts bits {given['bits']}. Give only one of them.")
-    if given["scheme"] and not given["symmetric"]:
+    if given["scheme"] and not given["symmetric"] and grid.symmetric:
         raise QuantkitError(f"The scheme {name} is always symmetric. Leave out --asymmetric.")
-    if (grid.floating or grid.codebook) and size != grid.group_size:
+    if given["method"] == PAROQUANT and (name, given["symmetric"]) != ("w4a16", True):
+        raise QuantkitError("The method paroquant makes only symmetric w4a16, which is all that its reader takes.")
+    if (grid.floating or grid.codebook or grid.name) and size != grid.group_size:
         hint = "The scheme fp8-block has blocks of 128." if grid.is_fp8 and size == 128 else "Leave it out."
         raise QuantkitError(f"The scheme {name} cannot have the group size {given['group_size']}. {hint}")
     if activations not in (None, *inputs):
@@ -73,8 +79,11 @@ def choices(given: dict[str, Any], dtype: torch.dtype) -> list[Grid]:
         raise QuantkitError(f"--scale-format is for fp8, fp8-tensor and fp8-block. The scheme {name} has its own.")
     if grid.codebook:
         return [replace(grid, bits=given["bits"], codebook=given["codebook"] or grid.codebook)]
+    if grid.name in ggml.TYPES:
+        return [replace(grid, signed_scales=grid.signed_scales and given["signed_scales"])]
     grid = replace(
         grid,
+        rounds=ROUNDS * (given["method"] == PAROQUANT),
         bits=given["bits"],
         group_size=size,
         symmetric=given["symmetric"],
@@ -86,8 +95,8 @@ def choices(given: dict[str, Any], dtype: torch.dtype) -> list[Grid]:
 
 
 def name_of(grid: Grid) -> str:
-    if grid.codebook:
-        return TRELLIS
+    if grid.codebook or grid.name:
+        return grid.name or TRELLIS
     if not grid.floating:
         return f"w{grid.bits}a{grid.inputs.bits if grid.inputs else 16}"
     if grid.block_rows == 1 and grid.group_size and grid.scale_format != "float":

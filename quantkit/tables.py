@@ -1,12 +1,13 @@
 """What becomes of the table of tokens and of the head: their grids, their layout, and whether they stay tied."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from quantkit import rules
+from quantkit import ggml, rules
 from quantkit.errors import QuantkitError
 from quantkit.formats.compressed_tensors import CompressedTensors
 from quantkit.formats.contents import Coded, Contents
@@ -117,8 +118,9 @@ def _movable_grid(contents: Contents, key: str) -> Grid | None:
 def plan_tables(
     model: StreamedModel, contents: Contents, format: Format, options: TableOptions, engine: str | None,
     trust_remote_code: bool, signed_scales: bool = True,
+    grid_of: Callable[[tuple[End, ...]], Grid | None] | None = None,
 ) -> Tables:  # fmt: skip
-    """`options` has its method settled."""
+    """`options` has its method settled. `grid_of` chooses in its place, for the ends that a matrix serves as."""
     ends, notes = ends_of(model), []
     if len(ends) < 2 or not (isinstance(model.embedding, nn.Embedding) and isinstance(model.head, nn.Linear)):
         raise model.unsupported("its table and its head are not an Embedding and a Linear that are stored as such")
@@ -133,7 +135,7 @@ def plan_tables(
     for served in [tuple(ends)] if stays_tied else [(end,) for end in ends]:
         end, asked = served[0], options.part in (served[0].part, "both")
         coded, codes = contents.linears.get(end.source), _movable_grid(contents, end.source)
-        grid = _grid(options, end, model, signed_scales) if asked else None
+        grid = (grid_of(served) if grid_of else _grid(options, end, model, signed_scales)) if asked else None
         if not asked and end.key in stored:
             kept.append(replace(stored[end.key], ends=served, lends=False))
         elif coded and codes and (grid is None or settings(grid) == settings(codes)):
@@ -150,6 +152,27 @@ def plan_tables(
     tables = Tables(tasks, kept, written | contents.borrowers, added, unties, notes)
     notes += _notes(tables, shared, options, format)
     return tables
+
+
+def gguf_tables(
+    model: StreamedModel, format: Format, scheme: str, options: TableOptions, asked: bool, trust_remote_code: bool
+) -> Tables:
+    """In the types that llama-quantize gives them, unless `options` were `asked` for."""
+    if asked and (options.scheme or options.group_size or options.bits not in ggml.BY_BITS):
+        raise QuantkitError(
+            "In gguf, a table or a head takes --embedding-bits 4, 5, 6 or 8, and no scheme or group size."
+        )
+    notes = []
+
+    def grid_of(served: tuple[End, ...]) -> Grid | None:
+        last = served[-1]
+        wanted = ggml.at_end(ggml.BY_BITS[options.bits], False) if asked else ggml.at_end(scheme, last.part == "output")
+        if (fitting := ggml.fitting(wanted, last.weight.shape[1])) != wanted:
+            notes.append(ggml.misfit_note(f"the {last.words}", wanted, fitting))
+        return ggml.TYPES[fitting] if fitting else None
+
+    tables = plan_tables(model, Contents(model.checkpoint), format, options, None, trust_remote_code, grid_of=grid_of)
+    return replace(tables, notes=tables.notes + notes)
 
 
 def with_head(tables: Tables, model: StreamedModel, format: Format, grid: Grid, trust_remote_code: bool) -> Tables:

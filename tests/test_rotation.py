@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 import quantkit
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.model.probe import probe
-from quantkit.model.rotation import Rotation, rotated
+from quantkit.model.rotation import Rotation, random_signs, rotated
 from quantkit.model.stream import StreamedModel
 
 NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1}
@@ -16,7 +16,7 @@ NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1}
 
 @pytest.mark.parametrize("width", [1, 7, 96, 127, 576, 4096])
 def test_the_rotation_is_orthogonal_and_even_at_any_width(width):
-    rotation, some = Rotation(width, 0), torch.eye(width, dtype=torch.float64)[:100]
+    rotation, some = Rotation(random_signs(width, 0)), torch.eye(width, dtype=torch.float64)[:100]
     rows = rotation(some)
     torch.testing.assert_close(rows @ rows.T, torch.eye(len(some), dtype=torch.float64))
     torch.testing.assert_close(rotation(rows, back=True), some)
@@ -40,7 +40,7 @@ def test_rotation_alone_changes_no_logit(kind, changes, rows, tmp_path, out, mon
     source = tiny.save(tmp_path / kind, kind, torch.float32, **changes)
     with torch.no_grad():
         model = StreamedModel(open_checkpoint(source), torch.device("cpu"), torch.float32)
-        view = rotated(model, probe(model), 0)
+        view = rotated(model, probe(model), random_signs(model.width, 0))
     out.mkdir()
     save_file({name: entry.read() for name, entry in view.tensors.items()}, out / "model.safetensors")
     (out / "config.json").write_text(json.dumps(view.config))

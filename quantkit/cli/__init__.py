@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from quantkit.cli import convert, evaluate, generate, inspect, quantize, requantize, serve
+from quantkit.cli import adapt, convert, evaluate, generate, inspect, quantize, requantize, serve
 from quantkit.cli.display import say
 from quantkit.errors import QuantkitError
 
@@ -21,6 +21,7 @@ app.command("eval")(evaluate.command)
 app.command("inspect")(inspect.command)
 app.command("convert")(convert.command)
 app.add_typer(requantize.app, name="requantize")
+app.command("adapt")(adapt.command)
 app.command("generate")(generate.command)
 app.command("serve")(serve.command)
 

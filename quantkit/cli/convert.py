@@ -41,6 +41,4 @@ class _Display(display.Bar):
             ("Size", f"{display.size(summary['source_bytes'])} -> {display.size(summary['output_bytes'])}"),
             *display.engines(summary["engines"]),
         ]
-        display.print_facts(display.messages, facts)
-        for note in summary["notes"]:
-            self.note(note)
+        self.announce(facts, summary["notes"])

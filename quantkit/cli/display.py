@@ -140,5 +140,10 @@ class Bar(Progress):
         self._bar.start()  # not sooner: a download draws bars of its own
         self._bar.update(self._task, description=plain(title), completed=done, total=total, left=self.time_left(done))
 
+    def announce(self, facts: Iterable[tuple[str, str]], notes: list[str]) -> None:
+        print_facts(messages, facts)
+        for note in notes:
+            self.note(note)
+
     def note(self, message: str) -> None:
         say(f"Note: {message}", "yellow")

@@ -26,6 +26,7 @@ def command(
     plot: Annotated[
         str | None, Option(help="Draw KL against size, and the error by layer: a PNG, SVG or PDF.", metavar="FILE")
     ] = None,
+    adapter: options.Adapter = None,
     dataset: options.Dataset = None,
     dataset_config: options.DatasetConfig = None,
     split: options.Split = None,
@@ -74,7 +75,7 @@ def _print_one(result: dict[str, Any]) -> None:
     if result["bits_per_weight"] != result["bits_per_weight_overall"]:
         size += f" ({result['bits_per_weight']:.2f} where quantized)"
     facts = [("Model", result["model"]), ("Size", size), ("Data", display.data(result))]
-    facts += [("Also rounded", " and ".join(result["simulated"]))]
+    facts += [("Adapter", result["adapter"]), ("Also rounded", " and ".join(result["simulated"]))]
     facts += [(label, _with_error(result, key, style)) for key, (label, _, style) in _SCORES.items()]
     display.print_facts(display.results, [(label, value) for label, value in facts if value])
 
@@ -89,6 +90,7 @@ def _print_many(rows: list[dict[str, Any]], sample: dict[str, Any]) -> None:
     for key, (_, heading, style) in _SCORES.items():
         if heading:
             columns[heading] = ["" if row.get(key) is None else f"{row[key]:{style}}" for row in rows]
+    columns["Adapter"] = [row["adapter"] or "" for row in rows]
     display.print_table(columns | {"Also rounded": [", ".join(row["simulated"]) for row in rows]})
     display.print_facts(display.results, [("Data", display.data(sample))])
 

@@ -26,6 +26,7 @@ def command(
     repetition_penalty: Annotated[float | None, _sampling("Above 1, it discourages tokens already seen.")] = None,
     seed: Annotated[int | None, _sampling("Makes a draw repeatable.")] = None,
     stop: Annotated[list[str] | None, _sampling("End before this text. May be given several times.")] = None,
+    adapter: options.Adapter = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     compile: options.Compile = False,

@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 _DATA = "Data"
-FORMATS = "compressed-tensors, gptq, gptq-v2, awq, fp8, mxfp4, modelopt"
-ENGINE = "transformers, vllm, sglang or exllamav3: stop unless it loads the result."
+FORMATS = "compressed-tensors, gptq, gptq-v2, awq, fp8, mxfp4, modelopt, qqq"
+ENGINE = "transformers, vllm, sglang, exllamav3 or llama.cpp: stop unless it loads the result."
 
 Model = Annotated[str, Argument(help="A model's folder or hub id.", metavar="MODEL", show_default=False)]
 Dataset = Annotated[
@@ -24,6 +24,9 @@ Samples = Annotated[int | None, Option(help="The number of rows.", rich_help_pan
 SeqLen = Annotated[int | None, Option(help="The most tokens in a row.", rich_help_panel=_DATA)]
 Seed = Annotated[int | None, Option(help="Picks the rows. Default: 0.", rich_help_panel=_DATA)]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+Adapter = Annotated[
+    str | None, Option(help="A LoRA adapter's folder or hub id, or none. Default: the model's own, if it has one.")
+]
 Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32. Default: the model's own.")]
 Compile = Annotated[bool, Option("--compile", help="Use torch.compile: a slower start, and faster tokens on a GPU.")]
 MaxMemory = Annotated[float | None, Option(help="GiB of device memory to plan batches for. Default: what is free.")]

@@ -1,5 +1,6 @@
 """quantkit quantize"""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,13 +8,15 @@ from typer import Option
 
 import quantkit
 from quantkit.cli import display, options
+from quantkit.cli.adapt import errors
 from quantkit.cli.requantize import table_facts
 from quantkit.errors import some
 
 _RECIPE, _TABLES = "Recipe", "Table of tokens and head (any of these quantizes them too)"
 _SCHEMES = (
-    "w2a16 to w8a16, w8a8, w4a8, fp8, fp8-tensor, fp8-block, mxfp8, mxfp4 or nvfp4. "
-    "A float scheme with a16 after it, as nvfp4a16, is weight-only. Default: w4a16."
+    "w2a16 to w8a16, w8a8, w4a8, fp8, fp8-tensor, fp8-block, mxfp8, mxfp4, nvfp4 or nf4. "
+    "A float scheme with a16 after it, as nvfp4a16, is weight-only. Default: w4a16. "
+    "For GGUF: q4_0, q5_0, q5_1, q8_0, q4_k, q5_k, q6_k, q4_k_s, q4_k_m (default), q5_k_s or q5_k_m."
 )
 
 
@@ -22,7 +25,7 @@ def command(
     output: Annotated[Path | None, Option("--output", "-o", help="Default: NAME-SCHEME-METHOD, here.")] = None,
     method: Annotated[
         str | None,
-        Option(help="gptq (default), awq, rtn, fp8 (rtn for FP8), or exl3 (a trellis).", rich_help_panel=_RECIPE),
+        Option(help="gptq (default), awq, rtn, fp8 (rtn for FP8), exl3 or paroquant.", rich_help_panel=_RECIPE),
     ] = None,
     effort: Annotated[
         str | None, Option(help="fast, balanced or best. Default: balanced; fast for awq.", rich_help_panel=_RECIPE)
@@ -66,7 +69,7 @@ def command(
         ),
     ] = None,
     format: Annotated[
-        str | None, Option(help=f"{options.FORMATS}, exl3. Default: the first.", rich_help_panel=_RECIPE)
+        str | None, Option(help=f"{options.FORMATS}, gguf, bitsandbytes. Default: the first.", rich_help_panel=_RECIPE)
     ] = None,
     engine: Annotated[
         str | None,
@@ -74,6 +77,9 @@ def command(
     ] = None,
     recipe: Annotated[
         str | None, Option(help="A YAML file or a recipe's name. Options take precedence.", rich_help_panel=_RECIPE)
+    ] = None,
+    adapter_rank: Annotated[
+        int | None, Option(help="Also fit a LoRA adapter of this rank to the errors.", rich_help_panel=_RECIPE)
     ] = None,
     embedding_bits: Annotated[int | None, Option(help="2 to 8. Default: 8.", rich_help_panel=_TABLES)] = None,
     embedding_scheme: Annotated[str | None, Option(help="fp8, in place of integers.", rich_help_panel=_TABLES)] = None,
@@ -120,7 +126,7 @@ def _sizes(report: dict[str, Any]) -> str:
 class _Display(display.Bar):
     def planned(self, summary: dict[str, Any]) -> None:
         recipe, self._layers = summary["recipe"], summary["layers"]
-        effort = f" at effort {recipe['effort']}" if {"gptq", "awq", "exl3"} & {*summary["methods"]} else ""
+        effort = f" at effort {recipe['effort']}" if {*summary["methods"]} - {"rtn", "fp8"} else ""
         method = f"{' and '.join(summary['methods'])}{effort}{', rotated' * recipe['rotate']}"
         facts = [
             ("Model", f"{summary['model']}: {summary['layers']} layers, {summary['linears']} Linears to quantize"),
@@ -132,9 +138,7 @@ class _Display(display.Bar):
             ("Output", f"{summary['output']} ({recipe['format']})"),
             *display.engines(summary["engines"]),
         ]
-        display.print_facts(display.messages, facts)
-        for note in summary["notes"]:
-            self.note(note)
+        self.announce(facts, summary["notes"])
         if summary["resumed_layers"]:
             display.say(f"Resuming: {summary['resumed_layers']} of {summary['layers']} layers are finished.")
 
@@ -163,7 +167,12 @@ def _summarize(report: dict[str, Any]) -> None:
     if tokens := sorted(report["tokens_per_expert"].values()):
         spread = f"{tokens[0]:,} to {tokens[-1]:,} tokens each, median {tokens[len(tokens) // 2]:,}"
         facts.append(("Experts", f"{len(tokens):,}: {spread}; {tokens.count(0):,} had none"))
-    if report["engines"]["transformers"]["loads"]:
+    if adapter := report["adapter"]:
+        size = display.size(adapter["bytes"])
+        facts.append(("Adapter", f"{adapter['folder']}, {size}; mean error {errors(report['modules'])}"))
+    if report["file"]:
+        facts.append(("Run with", shlex.join(["llama-cli", "-m", str(Path(report["output"], report["file"]))])))
+    elif report["engines"]["transformers"]["loads"]:
         facts.append(("Load with", f"transformers.{report['loader']}.from_pretrained({report['output']!r})"))
     else:
         facts += display.engines(report["engines"])

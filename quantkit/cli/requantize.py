@@ -82,6 +82,4 @@ class _Display(display.Bar):
             ("Output", summary["output"]),
             *display.engines(summary["engines"]),
         ]
-        display.print_facts(display.messages, facts)
-        for note in summary["notes"]:
-            self.note(note)
+        self.announce(facts, summary["notes"])

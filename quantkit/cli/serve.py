@@ -27,6 +27,7 @@ def command(
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in the API. Default: its folder's or hub id.")] = None,
     max_length: Annotated[int | None, Option(help="The most tokens of prompt and answer. Default: 4096.")] = None,
+    adapter: options.Adapter = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     compile: options.Compile = False,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from quantkit.engines import exllama, servers, tables, transformers
+from quantkit.engines import exllama, others, servers, tables, transformers
 from quantkit.engines.verdict import Verdict
 from quantkit.errors import ENGINES, QuantkitError
 from quantkit.formats import own
@@ -26,6 +26,8 @@ _UNKNOWN = "NotForEngines"
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
     if format.name == TRELLIS:
         return exllama.verdicts(declaration, unguarded(declaration.model.checkpoint).config.get("architectures") or [])
+    if format.name in others.FORMATS:
+        return others.verdicts(declaration, format)
     if declaration.shapes:
         found = {"transformers": transformers.verdict(declaration, format)} | servers.verdicts(declaration, format)
     else:  # nothing is known of the layers
@@ -47,12 +49,13 @@ def with_earlier_stops(found: dict[str, Verdict], config: Config) -> dict[str, V
 def guarded(config: Config, found: dict[str, Verdict], engine: str | None) -> Config:
     """The result's config, changed to turn silent failures into errors."""
     if engine and engine not in found:
-        raise QuantkitError(f"{ENGINES[engine]} runs only what --method exl3 makes.")
+        needs = {"exllamav3": "runs only what --method exl3 makes", "llama.cpp": "runs only --format gguf"}
+        raise QuantkitError(f"{ENGINES[engine]} {needs.get(engine, 'has not been tried with this format')}.")
     if engine and found[engine].loads is False:
         raise QuantkitError(f"{ENGINES[engine]} would not load the result: {found[engine].reason}.")
     config = {key: value for key, value in config.items() if not (isinstance(value, str) and _TABLE in value)}
     for name, (key, value) in _STOPS.items():
-        if found[name].silent or found[name].for_tables:
+        if name in found and (found[name].silent or found[name].for_tables):
             config[key] = value if found[name].silent else value.replace("-this-model-", _TABLE)
     if "exllamav3" in found and found["exllamav3"].silent:
         config["architectures"] = [name.removesuffix(_UNKNOWN) + _UNKNOWN for name in config["architectures"]]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from quantkit.engines.others import without_readers
 from quantkit.engines.verdict import Verdict
 from quantkit.formats.declaration import Declaration
 from quantkit.kernels.trellis.rings import BLOCK
@@ -12,12 +13,7 @@ WIDEST_MLP = 55296  # ExLlamaV3 cuts a wider one into slices
 
 
 def verdicts(declaration: Declaration, classes: list[str]) -> dict[str, Verdict]:
-    """transformers passes over a method that it does not know, and fills the Linears with random numbers."""
-    reason = "it has no reader for this format"
-    others = {
-        name: Verdict(False, reason, silent=name == "transformers") for name in ("transformers", "vllm", "sglang")
-    }
-    return others | {"exllamav3": _verdict(declaration, classes)}
+    return without_readers() | {"exllamav3": _verdict(declaration, classes)}
 
 
 def _verdict(declaration: Declaration, classes: list[str]) -> Verdict:

@@ -7,17 +7,20 @@ from quantkit.formats.exl3 import suits_gptqmodel
 from quantkit.formats.format import Format
 
 FORMATS = ("gguf", "bitsandbytes", "qqq", "paroquant")
-NO_READER = "it has no reader for this format"
 
 
 def without_readers() -> dict[str, Verdict]:
     """transformers passes over a method that it does not know, and fills the Linears with random numbers."""
-    return {name: Verdict(False, NO_READER, silent=name == "transformers") for name in ("transformers", "vllm", "sglang")}
+    reason = "it has no reader for this format"
+    return {name: Verdict(False, reason, silent=name == "transformers") for name in ("transformers", "vllm", "sglang")}
 
 
 def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
     if format.name == "gguf":
         return {"llama.cpp": Verdict(True)}
+    if declaration.tables:
+        reason = "this format has no form for a quantized table or head"
+        return {name: Verdict(False, reason, for_tables=True) for name in without_readers()}
     if format.name == "bitsandbytes":
         return without_readers() | {"transformers": transformers.verdict(declaration, format), "sglang": Verdict(None)}
     return without_readers() | {"gptqmodel": Verdict(suits_gptqmodel(declaration) or None)}

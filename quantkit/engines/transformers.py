@@ -27,7 +27,7 @@ def verdict(declaration: Declaration, format: Format) -> Verdict:
     small_groups = any(name_of(grid).startswith(("mx", "nv")) for grid in declaration.targets)
     if format.name == "compressed-tensors" and small_groups and declaration.model.checkpoint.dtype != torch.bfloat16:
         return Verdict(True, "only with dtype=bfloat16")
-    return Verdict(True)
+    return Verdict(True, "with bitsandbytes installed" if format.name == "bitsandbytes" else None)
 
 
 def _experts(declaration: Declaration) -> dict[str, Grid]:
@@ -105,6 +105,14 @@ def _fp8(declaration: Declaration, format: Format) -> Objections:
         yield f"its decoder gets the ragged blocks of {next(iter(ragged))} wrong", not any(ragged.values())
 
 
+def _bitsandbytes(declaration: Declaration, format: Format) -> Objections:
+    model = declaration.model
+    yield from _subclasses(declaration)
+    if model.names.conversion_breaks(_linears(declaration)):
+        yield "this release fails on the tensors that it rearranges, once any others are quantized", False
+    yield from _needs_weights(declaration)
+
+
 def _through_gptqmodel(declaration: Declaration, format: Format) -> Objections:
     if _experts(declaration):
         yield "it reads no experts in this format; GPTQModel's own loader does", True
@@ -121,6 +129,7 @@ def _through_gptqmodel(declaration: Declaration, format: Format) -> Objections:
 _CHECKS: dict[str, Callable[[Declaration, Format], Iterable[tuple[str, bool]]]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "bitsandbytes": _bitsandbytes,
     "modelopt": lambda *_: [("it has no reader for this format", True)],
     "mxfp4": lambda *_: [],
 }

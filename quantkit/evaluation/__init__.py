@@ -25,6 +25,7 @@ def compare(
     models: Sequence[str | Path],
     reference: str | Path | None = None,
     *,
+    adapter: str | Path | None = None,
     tasks: str | Path | Sequence[str | Path] | None = None,
     task_limit: int | None = None,
     task_shots: int | None = None,
@@ -38,7 +39,8 @@ def compare(
 ) -> dict[str, Any]:
     """Score `models` on the same tokens: perplexity and, against `reference`, KL, top-1 agreement and layer errors.
 
-    `data` takes `dataset`, `dataset_config`, `split`, `column`, `samples` and `seq_len`.
+    `adapter` is for each of `models`, as in `load`. `data` takes `dataset`, `dataset_config`, `split`, `column`,
+    `samples` and `seq_len`.
     """
     progress = progress or Progress()
     options, target = validate(DataOptions, data), pick_device(device, max_memory)
@@ -51,10 +53,10 @@ def compare(
     suite = None if tasks is None else Suite(tasks, settings)
 
     checkpoints = [open_checkpoint(model) for model in models]
-    named = list(zip(distinct_names(checkpoints), checkpoints, strict=True))
+    named = [(*each, adapter) for each in zip(distinct_names(checkpoints), checkpoints, strict=True)]
     if reference is not None:
-        named.append(((opened := open_checkpoint(reference)).name, opened))
-    everyone = [Subject(name, checkpoint, target, trust_remote_code) for name, checkpoint in named]
+        named.append(((opened := open_checkpoint(reference)).name, opened, None))
+    everyone = [Subject(*each, target, trust_remote_code) for each in named]
     subjects, original = (everyone, None) if reference is None else (everyone[:-1], everyone[-1])
     if suite:
         suite.load(everyone)

@@ -12,20 +12,32 @@ import torch
 from quantkit.data.encoder import Encoder
 from quantkit.errors import QuantkitError
 from quantkit.formats.contents import read_contents, sizes
+from quantkit.formats.lora import open_adapter
 from quantkit.model.checkpoint import Checkpoint
 from quantkit.model.rehearsal import rehearsal
 from quantkit.model.stream import StreamedModel
+from quantkit.runtime.adapter import attach
 from quantkit.simulation import simulate
 
 
 class Subject:
-    def __init__(self, name: str, checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        adapter: str | Path | None,
+        device: torch.device,
+        trust_remote_code: bool,
+    ) -> None:
         self.name, self.folder, self.device, self.trust_remote_code = name, checkpoint.folder, device, trust_remote_code
         with self.blamed():
             self._contents = contents = read_contents(checkpoint, trust_remote_code)
+            self.adapter, self._adapter = adapter, open_adapter(adapter, contents.dense())
         rounds = {"activations": any(grid.inputs for grid in contents.grids.values()), "cache": contents.cache}
         simulated = [kind for kind, declared in rounds.items() if declared]
-        self.result: dict[str, Any] = {"model": name, **sizes(checkpoint, contents), "simulated": simulated}
+        measured = sizes(checkpoint, contents, self._adapter.nbytes if self._adapter else 0)
+        self.result: dict[str, Any] = {"model": name, **measured, "simulated": simulated}
+        self.result["adapter"] = self._adapter and self._adapter.name
         self._loaded = False
 
     @contextmanager
@@ -55,6 +67,7 @@ class Subject:
                 with rehearsal(self.model, head=True):
                     pass
                 simulate(self.model, self._contents)
+                attach(self.model, self._adapter)
             self._loaded = True
 
     def unload(self) -> None:

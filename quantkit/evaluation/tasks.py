@@ -95,7 +95,9 @@ class Suite:
         from lm_eval.models.huggingface import HFLM
 
         logging.getLogger(HFLM.__module__).addFilter(_concerns_the_user)
-        model = load(subject.folder, device=subject.device, trust_remote_code=subject.trust_remote_code)
+        model = load(
+            subject.folder, adapter=subject.adapter, device=subject.device, trust_remote_code=subject.trust_remote_code
+        )
         wrapped = HFLM(model, "causal", tokenizer=subject.encoder().tokenizer, batch_size=self._options.task_batch)
         torch.manual_seed(_SEED)
         for task in self._loaded["tasks"].values():

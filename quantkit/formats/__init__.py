@@ -3,19 +3,23 @@
 from collections import Counter
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.bitsandbytes import BitsAndBytes
 from quantkit.formats.compressed_tensors import CompressedTensors
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.exl3 import Exl3
 from quantkit.formats.format import Format
 from quantkit.formats.fp8 import Fp8
+from quantkit.formats.gguf import Gguf
 from quantkit.formats.gptq import Awq, Gptq
 from quantkit.formats.modelopt import ModelOpt
 from quantkit.formats.mxfp4 import Mxfp4
+from quantkit.formats.paroquant import ParoQuant
+from quantkit.formats.qqq import Qqq
 
 
 def every_format(engine: str | None = None) -> dict[str, Format]:
     formats = CompressedTensors(), Gptq(1), Gptq(2), Awq(), Fp8(engine), Mxfp4(), ModelOpt(), Exl3()
-    return {each.name: each for each in formats}
+    return {each.name: each for each in (*formats, Gguf(), BitsAndBytes(), Qqq(), ParoQuant())}
 
 
 def coded_bytes(format: Format, declaration: Declaration) -> int:

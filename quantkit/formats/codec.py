@@ -14,6 +14,7 @@ from quantkit.kernels.levels import FP8, from_e2m1, to_e2m1
 from quantkit.kernels.twins import unpack
 from quantkit.model.shards import Entry
 from quantkit.trellis import Trellis
+from quantkit.turns import Turns
 
 Shape = tuple[int, ...]  # rows and columns. A stack of matrices, which is only ever read, has more before them
 
@@ -26,13 +27,14 @@ class Linear[Weight: (Quantized, Trellis)]:
     input_scale: Tensor | None = None  # it multiplies, however it is stored
     input_zero: Tensor | None = None
     groups: Tensor | None = None  # each column's, if they are shuffled
+    turns: Turns | None = None
 
     def dequantize(self) -> Tensor:
         weight = self.weight
         if self.groups is not None and isinstance(weight, Quantized):
             zeros = None if weight.zeros is None else weight.zeros[:, self.groups]
             weight = replace(weight, scales=weight.scales[:, self.groups], zeros=zeros)
-        return weight.dequantize()
+        return self.turns.undone(weight.dequantize()) if self.turns else weight.dequantize()
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ class CompressedTensors(Format):
     mixes, cache_scales, scalar = True, ("k_scale", "v_scale"), (1,)
 
     def takes(self, grid: Grid) -> bool:
-        return not (grid.shuffled or grid.codebook)
+        return not (grid.shuffled or grid.codebook or grid.name or grid.rounds)
 
     def codec(self, grid: Grid, container: str | None = None) -> Codec:
         container, nvfp4 = container or _container(grid), grid.scale_format == "e4m3"

@@ -29,7 +29,9 @@ from quantkit.trellis import Trellis
 SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", modelopt.SIDE_FILE: "modelopt"}
 _KEYS = (KEY, "compression_config")
 _CACHE_SCALE = re.compile(r"(.*?)(?:\.\w+_proj)?\.([kv])_scale")
-_OF_CODES = re.compile(r"(.*)\.(weight_(packed|scale\w*|global_scale|shape)|qweight|qzeros|suh|svh)")
+_OF_CODES = re.compile(
+    r"(.*)\.(weight_(packed|scale\w*|global_scale|shape)|qweight|qzeros|suh|svh|s_channel|weight\.absmax)"
+)
 _IN_LAYERS = re.compile(r"\.\d+(\.|$)")
 _ALIKE = ((torch.int8, torch.uint8), (torch.int32, torch.int64))  # as stored, and as we would store it
 _UNUSED = ("weight_zero_point", "input_zero_point", "input_scale", "input_global_scale")  # tools leave these behind
@@ -100,9 +102,9 @@ class Contents:
         return replace(self.rest, tensors=self.rest.tensors | decoded)
 
 
-def sizes(checkpoint: Checkpoint, contents: Contents) -> dict[str, Any]:
+def sizes(checkpoint: Checkpoint, contents: Contents, adapter_bytes: int = 0) -> dict[str, Any]:
     """The bytes of all tensors, and the bits for each weight: of all, and of the quantized ones if there are any."""
-    size = sum(entry.nbytes for entry in checkpoint.tensors.values())
+    size = sum(entry.nbytes for entry in checkpoint.tensors.values()) + adapter_bytes
     weights = sum(entry.numel for entry in contents.dense().tensors.values())
     packed = sum(entry.nbytes for coded in contents.linears.values() for entry in coded.entries.values())
     overall, count = 8 * size / max(weights, 1), sum(prod(coded.shape) for coded in contents.linears.values())
@@ -128,7 +130,7 @@ def read_contents(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Co
         cache = format.cache(declared, any(tensors[match[0]].numel == 1 for match in found))
     except Unreadable as error:
         raise QuantkitError(f"quantkit cannot read {checkpoint.name}, which is quantized with {error}.") from None
-    except (AttributeError, KeyError, TypeError, re.error) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise QuantkitError(
             f"The quantization config of {checkpoint.name} is incomplete or malformed: {gist(error)}."
         ) from None

@@ -56,6 +56,7 @@ class Declaration:
     cache: bool
     tables: tuple[Table, ...] = ()  # the table of tokens and the head, if quantized. Nothing below considers them
     calibration: tuple[int, ...] = ()  # its rows, and their length
+    file: str | None = None  # that holds all the tensors, in place of shards
 
     @property
     def new_tables(self) -> list[Table]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from quantkit.formats.declaration import Declaration
 from quantkit.grids import Grid
 from quantkit.model.ends import End
 from quantkit.model.shards import Entry
-from quantkit.schemes import settings
+from quantkit.schemes import ENGINE_GROUPS, settings
 
 Config = dict[str, Any]
 KEY = "quantization_config"
@@ -28,6 +29,8 @@ class Format(ABC):
     holds: str  # in words
     methods: tuple[str, ...]  # the values of `quant_method` that it reads
     mixes = False  # holds several grids at once
+    fused = True  # its engines join q, k and v, or gate and up, which must then have one grid
+    group_sizes: tuple[int, ...] = ENGINE_GROUPS  # of integers: the default is the first that fits
     cache_scales: tuple[str, str] | None = None  # the names of those of keys and values, within an attention
     scalar: tuple[int, ...] = ()  # the shape of a single number
     half_scales = False
@@ -47,6 +50,10 @@ class Format(ABC):
     @abstractmethod
     def read(self, declared: Config, tensors: Mapping[str, Entry]) -> Iterator[tuple[str, Codec]]:
         """Each module that has codes."""
+
+    def fitted(self, grid: Grid) -> Grid:
+        """A scheme's grid, with only the scales that it can store."""
+        return replace(grid, scale_format="half") if self.half_scales and not grid.floating else grid
 
     def table_codec(self, ends: tuple[End, ...], grid: Grid, bytewise: bool, config: Config) -> Codec | None:
         """For a table of tokens or a head, in a model with this config. None if the format has no form for it."""
@@ -93,7 +100,8 @@ class Format(ABC):
         """Why it cannot hold this model."""
         grids = dict.fromkeys(declaration.grids.values())
         for grid in (grid for grid in grids if not self.takes(grid)):
-            return f"{'shuffled groups' if grid.shuffled else grid_in_words(settings(grid))}: it takes {self.holds}"
+            odd = "shuffled groups" if grid.shuffled else "rotated inputs" if grid.rounds else None
+            return f"{odd or grid_in_words(settings(grid))}: it takes {self.holds}"
         if len(grids) > 1 and not self.mixes:
             return "several schemes at once"
         if declaration.cache and not self.cache_scales:

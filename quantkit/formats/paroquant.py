@@ -34,10 +34,14 @@ class Turned(AwqCodec):
 
     def decode(self, tensors: Mapping[str, Tensor], shape: Shape) -> Linear:
         size, rounds = self.grid.group_size or shape[1], self.grid.rounds
-        turns = Turns(*(tensors[leaf].view(count, -1) for leaf, count in ((PAIRS, rounds), (ANGLES, rounds), (SCALES, 1))), size)
+        turns = Turns(
+            *(tensors[leaf].view(count, -1) for leaf, count in ((PAIRS, rounds), (ANGLES, rounds), (SCALES, 1))), size
+        )
         require_finite({"A rotation's angle": turns.angles, "A channel's scale": turns.scales})
         if (turns.pairs.view(-1, size).sort().values != torch.arange(size, device=turns.pairs.device)).any():
-            raise QuantkitError("A round of ParoQuant's rotations does not pair each channel once. Copy the model again.")
+            raise QuantkitError(
+                "A round of ParoQuant's rotations does not pair each channel once. Copy the model again."
+            )
         return replace(super().decode(tensors, shape), turns=turns)
 
 

@@ -19,6 +19,7 @@ def generate(
     system: str | None = None,
     raw: bool = False,
     on_text: Callable[[str], object] | None = None,
+    adapter: str | Path | None = None,
     device: str | None = None,
     dtype: str | None = None,
     compile: bool = False,
@@ -38,5 +39,5 @@ def generate(
         turns = {"system": system, "user": prompt}
         prompt = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
     job = generator.prepare(prompt, sampling, MOST_TOKENS)
-    generator.load(device, dtype, compile)
+    generator.load(device, dtype, compile, adapter)
     return generator.run(job, lambda text: on_text and text and on_text(text))

@@ -49,8 +49,10 @@ class Generator:
         self.chats = bool(self._encoder.tokenizer.chat_template)
         self._encoder.prompt("a")  # the first call may set up the tokenizer, which is not safe beside other threads
 
-    def load(self, device: str | None, dtype: str | None, compile: bool) -> None:
-        self._model = load(self._folder, device=device, dtype=dtype, trust_remote_code=self._trust_remote_code)
+    def load(self, device: str | None, dtype: str | None, compile: bool, adapter: str | Path | None = None) -> None:
+        self._model = load(
+            self._folder, adapter=adapter, device=device, dtype=dtype, trust_remote_code=self._trust_remote_code
+        )
         self._compile = compile
 
     @cached_property

@@ -10,8 +10,9 @@ from torch import Tensor
 from quantkit.hardware import GIB, device_memory, host_memory
 from quantkit.loopers import backward, sensitivity
 from quantkit.loopers.capture import Capture, reference_width
+from quantkit.loopers.given import GivenLayer
 from quantkit.loopers.layer import Layer
-from quantkit.loopers.packing import packed, restore, unfolded
+from quantkit.loopers.packing import adapter_tensors, packed, restore, unfolded
 from quantkit.loopers.work import Split, Work
 from quantkit.model.activations import Activations, Batch, advance, bytes_per_token, make_batches, state_width
 from quantkit.model.stream import StreamedModel
@@ -82,6 +83,7 @@ def disk_needs(plan: Plan, tokens: int) -> int:
     model, grids, spare = plan.model, plan.declaration.grids, host_memory() // 2
     shapes = plan.declaration.shapes.items()
     needed = sum(rows * grids[key].groups(columns) * grids[key].dtype.itemsize for key, (rows, columns) in shapes)
+    needed += 3 * plan.adapter_bytes  # once more as it is, and once in float32
     state = tokens * state_width(model) * model.dtype.itemsize
     hidden = state * (1 + plan.corrects_drift)
     measured = sensitivity.disk_needs(plan) if plan.measures_sensitivity else 0
@@ -135,11 +137,11 @@ def _loop(
     snapshots = Snapshots(work, model, [hidden, original] if original else [hidden], batches)
     start = snapshots.load(finished)
     for index, tensors in model.read_layers(range(start, total)):
-        layer = Layer(plan, index, tensors)
+        layer = (GivenLayer if plan.given else Layer)(plan, index, tensors)
         if index < finished:
             progress.stage("Catching up", index - start, finished - start)
             restore(layer, work.layer_tensors(index))
-            advance(model, index, layer.source | layer.decoded(*layer.tree.groups), batches, hidden)
+            advance(model, index, layer.source | layer.stored | layer.decoded(*layer.tree.groups), batches, hidden)
             if original:
                 advance(model, index, layer.source, batches, original)
             del layer
@@ -147,9 +149,10 @@ def _loop(
         progress.stage("Quantizing", index, total)
         measured = sensitivity.Sensitivity(work, index, model) if plan.measures_sensitivity else None
         Capture(layer, batches, hidden, original, measured, work.split.solver_numbers).run()
-        modules = layer.report()
-        work.commit_layer(index, packed(layer), unfolded(layer), partial(progress.layer_finished, index), modules)
-        del layer
+        modules, shard = layer.report(), {} if plan.given else packed(layer)
+        state = unfolded(layer) | adapter_tensors(layer)
+        work.commit_layer(index, shard, state, partial(progress.layer_finished, index), modules)
+        del layer, shard, state
         if index + 1 < total:
             snapshots.save_if_due(index + 1)
     return final(batches, hidden) if final else None

@@ -52,7 +52,7 @@ class Capture:
         self.solver_numbers, self.arrivals = solver_numbers, Arrivals(batches, hidden.sibling())
         self.follows_stream = layer.plan.corrects_drift and bool(self.tree.writers)  # a trial too, for its sinks
         self.exact = self.model.cast(self.index, layer.source)
-        self.running = dict(self.exact)
+        self.running = self.exact | self.model.cast(self.index, layer.stored)
         self.pending: list[InputGroup] = []
         self.queue = deque(range(len(batches)))
         self.references: dict[str, Tensor] = {}
@@ -68,11 +68,11 @@ class Capture:
 
     def run(self) -> None:
         for group in self.tree.groups:
-            if self.layer.treatment(group.first).rounds_to_nearest:
+            if self.layer.needs_inputs(group):
+                self.pending.append(group)
+            else:
                 self.layer.round(group)
                 self.running |= self.layer.decoded(group)
-            else:
-                self.pending.append(group)
         with self.model.holding(self.index, self.running):
             while self.queue:
                 number = self.queue[0]

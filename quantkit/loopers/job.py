@@ -12,7 +12,7 @@ import torch
 from quantkit import __version__, kernels
 from quantkit.hardware import working_on
 from quantkit.loopers.files import hashing
-from quantkit.loopers.output import REPORT, check_output, check_space, publish
+from quantkit.loopers.output import REPORT, check_output, check_space, publish, side_bytes
 from quantkit.loopers.work import Work, only_cleanup_left, open_work
 from quantkit.model.checkpoint import CONFIG, Checkpoint, read_json
 from quantkit.progress import Progress
@@ -28,6 +28,8 @@ class Job:
     configs: dict[str, Any]  # the content of config.json and the like, by file name
     run: Callable[[Work], dict[str, Any]]  # writes the shards, and gives the rest of the report
     settled: "Callable[[Work], Job] | None" = None  # the job to run, if it takes work to find out
+    side_files: list[Path] | None = None  # those of the source to copy; by default all
+    sharded: bool = True  # whether the shards are part of the result. `run` names any other files under "files"
 
 
 def run_job(
@@ -40,7 +42,8 @@ def run_job(
     with working_on(device):
         with hashing([source.folder / CONFIG, *source.shards]) as hashes:
             job = prepare()
-            check_space(folder, source, job.disk_bytes)
+            side_files = source.other_files()[0] if job.side_files is None else job.side_files
+            check_space(folder, job.disk_bytes + side_bytes(source, side_files))
             identity = {"quantkit": {"version": __version__}, **job.identity, "source": hashes()}
         with open_work(folder, job.layers, job.shards, device, identity, restart=force) as work:
             if only_cleanup_left(folder):
@@ -49,11 +52,11 @@ def run_job(
                 job = job.settled(work) if job.settled else job
                 summary = job.summary | _machine(device) | {"resumed_layers": work.finished_layers()}
                 progress.planned(summary | {"output": str(folder)})
-                work.durable = sync
+                work.durable, work.shards = sync, work.result if job.sharded else work.folder / "shards"
                 outcome = job.run(work)
                 check_output(folder, source.folder, force)
                 report = summary | {"seconds": time.perf_counter() - started} | outcome
-                report = publish(folder, source, job.configs, work, report)
+                report = publish(folder, source, side_files, job.configs, work, report)
             work.remove()
     return report | {"output": str(folder)}
 

@@ -17,9 +17,11 @@ from quantkit.plan import Plan
 from quantkit.processors import ROUNDED, Problem, Solution, Treatment
 from quantkit.processors.awq import awq
 from quantkit.processors.drift import Drift, most_strength
+from quantkit.processors.eora import LowRank, eora
 from quantkit.processors.exl3 import exl3
 from quantkit.processors.folding import storable
 from quantkit.processors.gptq import gptq
+from quantkit.processors.paroquant import paroquant
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import diagonal, energy, sample_step, steady, temper
 from quantkit.schemes import settings
@@ -77,6 +79,9 @@ class Layer:
         self.solved: dict[str, list[Solution]] = defaultdict(list)  # experts come in several chunks
         self.tokens: dict[str, list[int]] = {}  # for each expert of a stack
         self.peaks: dict[str, Tensor] = {}  # of the channels of inputs, keys and values
+        self.adapters: dict[str, LowRank] = {}  # for the weights as they run here, without channel factors
+        self.stored: dict[str, Tensor] = {}  # tensors that run in place of the source's from the start
+        self._adapted_errors: dict[str, Tensor] = {}
         self._factors: dict[Absorber | None, Tensor | None] = {}
         self._energies: dict[str, list[Tensor]] = defaultdict(list)  # of each row's error, and of the row
         self._strengths: dict[str, list[Tensor]] = defaultdict(list)
@@ -93,6 +98,10 @@ class Layer:
         weights = [self.source[f"{name}.weight"] for name in group.linears]
         return (torch.cat(weights) if len(weights) > 1 else weights[0]).view(-1, group.rows, group.columns)
 
+    def needs_inputs(self, group: InputGroup) -> bool:
+        adapted = self.plan.recipe.adapter_rank and not group.experts
+        return bool(adapted) or not self.treatment(group.first).rounds_to_nearest
+
     def round(self, group: InputGroup) -> None:
         """Quantize a group without data."""
         for each in with_seconds([group]):
@@ -107,12 +116,12 @@ class Layer:
         return [slice(start + p.rows.start, start + p.rows[-1] + 1, p.rows.step) for start, p in parts if not p.matrix]
 
     def _absorber(self, group: InputGroup) -> Absorber | None:
-        """FP8 errs in proportion to each number, so factors gain it nothing. Shared scales take in none. A trellis has
-        scales of its own for the inputs."""
-        absorber, grid = group.absorber, self.treatment(group.first).grid
+        """FP8 errs in proportion to each number, so factors gain it nothing. Shared scales take in none. A trellis and
+        ParoQuant have scales of their own for the inputs."""
+        absorber, grid = group.absorber, (treatment := self.treatment(group.first)).grid
         if absorber and absorber.kind == "rows" and self.treatment(absorber.module).grid.block_rows != 1:
             return None
-        return None if grid.is_fp8 or grid.codebook else absorber
+        return None if grid.is_fp8 or grid.codebook or grid.rounds or treatment.rounds_to_nearest else absorber
 
     def balances_inputs(self, group: InputGroup) -> bool:
         return bool(self._absorber(group) and self.treatment(group.first).grid.inputs)
@@ -126,8 +135,8 @@ class Layer:
         sample = rows[None, :: sample_step(len(rows), SAMPLE_ROWS)]  # odd, which suits gate and up rows that alternate
         self._factors[group.absorber] = self._process(group, sample, pooled).balance
 
-    def solve(self, group: InputGroup, inputs: Inputs, chunk: slice = slice(None)) -> Solution:
-        """Quantize a group, or its next chunk of experts."""
+    def _target(self, group: InputGroup, inputs: Inputs, chunk: slice) -> Tensor:
+        """The weights to come near."""
         if not diagonal(inputs.hessian).isfinite().all():
             raise QuantkitError(f"The input of {self.module(group.first)} holds NaN or Inf. Check the model.")
         target = self.weights(group)[chunk]
@@ -136,6 +145,11 @@ class Layer:
             target, strength = inputs.drift.correct(target, inputs.hessian, most)
             for name in group.linears:
                 self._strengths[name].append(strength)
+        return target
+
+    def solve(self, group: InputGroup, inputs: Inputs, chunk: slice = slice(None)) -> Any:
+        """Quantize a group, or its next chunk of experts. Gives the `Solution`."""
+        target = self._target(group, inputs, chunk)
         if (factors := self._factors.get(group.absorber)) is None:
             solution = self._process(group, target, inputs)
             if group.absorber and group.absorber.kind != "rows":
@@ -145,11 +159,31 @@ class Layer:
             solution = self._process(replace(group, absorber=None), target * factors, scaled)
             solution = replace(solution, balance=factors.expand(len(target), -1))
         self._keep(group, solution, target, inputs.hessian)
+        if self.plan.recipe.adapter_rank and not group.experts:
+            self._adapt(group, target, inputs.hessian)
         return solution
+
+    def _adapt(self, group: InputGroup, target: Tensor, hessian: Tensor) -> None:
+        """Fit an adapter to what each Linear still misses of the target."""
+        recipe, damped = self.plan.recipe, self._tempered(hessian)[0]
+        for name, wanted in zip(group.linears, target[0].float().split([*group.linears.values()]), strict=True):
+            miss = wanted - self._quantized(name)
+            self.adapters[name] = fit = eora(miss, damped, recipe.adapter_rank or 0, recipe.damping or 0.0)
+            energies = torch.stack([energy(each, hessian[0]).sum() for each in (miss, miss - fit.product(), wanted)])
+            self._adapted_errors[name] = (energies[:2].clamp(min=0) / energies[2].clamp(min=1e-30)).sqrt()
+
+    def _quantized(self, name: str) -> Tensor:
+        """The float32 weight of a Linear that is solved, without its adapter."""
+        return self.solved[name][0].weight(0)
+
+    def _tempered(self, hessian: Tensor) -> Tensor:
+        return temper(hessian, self.plan.sample.tokens if self.plan.sample else 0)
 
     def _process(self, group: InputGroup, target: Tensor, inputs: Inputs) -> Solution:
         treatment, recipe = self.treatment(group.first), self.plan.recipe
-        tempered = temper(inputs.hessian, self.plan.sample.tokens if self.plan.sample else 0)
+        if treatment.rounds_to_nearest:  # only the adapter needs the inputs
+            return Solution(rtn(self.weights(group), treatment.grid, self._linears(group)))
+        tempered = self._tempered(inputs.hessian)
         if inputs.tokens is not None:
             tempered = steady(tempered, inputs.tokens)
         fit = self._storable(group)
@@ -165,6 +199,8 @@ class Layer:
         )
         if treatment.grid.codebook:
             return exl3(problem, recipe.effort, recipe.seed, self.plan.trial)
+        if treatment.grid.rounds:
+            return paroquant(problem, recipe.effort)
         return awq(problem) if treatment.method == "awq" else gptq(problem, recipe.effort)
 
     def _storable(self, group: InputGroup) -> Callable[[Tensor], Tensor] | None:
@@ -184,11 +220,14 @@ class Layer:
 
     def decoded(self, *groups: InputGroup) -> dict[str, Weight]:
         """The weights to run these groups with, once they are solved."""
-        weights = {}
+        weights, dtype = dict[str, Weight](), self.plan.model.dtype
         for group in with_seconds(groups):
             for name in group.linears:
-                stack = Decoded(self.solved[name], self.plan.model.dtype)
-                weights[f"{name}.weight"] = stack if group.experts else stack[0]
+                if group.experts:
+                    weights[f"{name}.weight"] = Decoded(self.solved[name], dtype)
+                else:
+                    weight, fit = self._quantized(name), self.adapters.get(name)
+                    weights[f"{name}.weight"] = (weight + fit.product() if fit else weight).to(dtype)
         return weights
 
     def report(self) -> list[dict[str, Any]]:
@@ -213,5 +252,7 @@ class Layer:
                     "balanced": solution.balance is not None and not rounded,
                     "fallback": solution.fallbacks.get(place),
                 }
+                if name in self.adapters:
+                    entry["error_with_adapter"] = float(self._adapted_errors[name][1])
                 entries.append(entry | ({"tokens": self.tokens[name][part.matrix]} if name in self.tokens else {}))
         return entries

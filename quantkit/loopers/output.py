@@ -40,8 +40,8 @@ def _existing_parent(output: Path) -> Path:
     return next(parent for parent in output.parents if parent.exists())
 
 
-def _side_bytes(source: Checkpoint) -> int:
-    return sum((source.folder / path).stat().st_size for path in source.other_files()[0])
+def side_bytes(source: Checkpoint, paths: list[Path]) -> int:
+    return sum((source.folder / path).stat().st_size for path in paths)
 
 
 def most_bytes_beside_tensors(source: Checkpoint, tensors: list[str], linears: list[str], known: Any) -> int:
@@ -51,11 +51,10 @@ def most_bytes_beside_tensors(source: Checkpoint, tensors: list[str], linears: l
     named in the config and in the recipe.
     """
     names = sum(2 * len(name) + 160 for name in tensors) + sum(8 * len(name) + 600 for name in linears)
-    return _side_bytes(source) + names + len(json.dumps(known, indent=2)) + 32_000
+    return side_bytes(source, source.other_files()[0]) + names + len(json.dumps(known, indent=2)) + 32_000
 
 
-def check_space(output: Path, source: Checkpoint, needed: int) -> None:
-    needed += _side_bytes(source)
+def check_space(output: Path, needed: int) -> None:
     folder = work_folder(output)
     needed -= sum((folder / path).stat().st_size for path in files_in(folder))
     if (free := shutil.disk_usage(_existing_parent(output)).free) < needed:
@@ -66,19 +65,25 @@ def check_space(output: Path, source: Checkpoint, needed: int) -> None:
 
 
 def publish(
-    output: Path, source: Checkpoint, configs: dict[str, Any], work: Work, report: dict[str, Any]
+    output: Path,
+    source: Checkpoint,
+    side_files: list[Path],
+    configs: dict[str, Any],
+    work: Work,
+    report: dict[str, Any],
 ) -> dict[str, Any]:
     """Complete the folder and rename it into place. Gives the report as saved."""
     result = work.result
-    shards = [work.shard(step) for step in sorted(work.records)]
-    side_files = source.other_files()[0]
+    weights = [result / name for name in report.get("files", ())]
     for path in side_files:
         _copy(source.folder / path, result / path)
-    sizes = {name: size for record in work.records.values() for name, size in record["tensors"].items()}
-    places = {name: work.shard(step).name for step, record in work.records.items() for name in record["tensors"]}
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": dict(sorted(places.items()))}
-    write_json(result / INDEX, index)
-    files = {*map(str, side_files), *(shard.name for shard in shards), INDEX, REPORT, *configs}
+    if work.shards == result:
+        sizes = {name: size for record in work.records.values() for name, size in record["tensors"].items()}
+        places = {name: work.shard(step).name for step, record in work.records.items() for name in record["tensors"]}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": dict(sorted(places.items()))}
+        write_json(result / INDEX, index)
+        weights += [*map(work.shard, sorted(work.records)), result / INDEX]
+    files = {*map(str, side_files), *(str(path.relative_to(result)) for path in weights), REPORT, *configs}
     if "recipe" in report:
         (result / RECIPE).write_text(as_yaml(report["recipe"]), encoding="utf-8")
         files.add(RECIPE)
@@ -87,8 +92,8 @@ def publish(
     replacing = (output / REPORT).is_file()
     # A shard has its full size from the start, so after a power cut it could load with zeros for weights.
     if work.durable or replacing:
-        for shard in shards:
-            sync(shard)
+        for path in weights:
+            sync(path)
     if replacing:  # what the user has added to the old result stays
         ours = {*files, *QUANTIZATION_FILES, *read_json(output / REPORT).get("files", ())}
         for path in files_in(output):

@@ -6,25 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.formats import lora
 from quantkit.formats.codec import Linear
 from quantkit.loopers.layer import Layer, matrices
 from quantkit.model.cache import attentions
 from quantkit.model.names import Part
 from quantkit.model.shards import Entry, require_finite
 from quantkit.processors import Solution
+from quantkit.processors.eora import LowRank
 from quantkit.processors.folding import fold
 from quantkit.processors.inputs import static_scale
 from quantkit.schemes import FP8_CACHE
 from quantkit.trellis import Trellises
+from quantkit.turns import Turns
 
 
 def unfolded(layer: Layer) -> dict[str, Tensor]:
     """What `restore` needs besides the shard to run the layer exactly as it ran when it was solved."""
-    state = {}
+    state = {f"{name}.{key}": part for name, fit in layer.adapters.items() for key, part in fit._asdict().items()}
     for name, chunks in layer.solved.items():
         if layer.treatment(name).grid.codebook:  # nothing is folded into a trellis
             continue
         state[f"{name}.scales"] = torch.cat([chunk.quantized.scales for chunk in chunks])
+        if layer.treatment(name).grid.offsets:  # folding rounds these too
+            state[f"{name}.zeros"] = torch.cat([chunk.quantized.zeros for chunk in chunks])
         if balances := [chunk.balance for chunk in chunks if chunk.balance is not None]:
             state[f"{name}.balance"] = torch.cat(balances)
     return state
@@ -51,6 +56,19 @@ def _folded(layer: Layer) -> dict[str, Tensor]:
         for name in (f"{rider}.weight" for rider in group.riders):
             result[name] = (layer.source[name] * balance).to(layer.source[name].dtype)
     return result
+
+
+def adapter_tensors(layer: Layer) -> dict[str, Tensor]:
+    """The layer's part of the adapter, with the channel factors folded in."""
+    balances = {name: chunks[0].balance for name, chunks in layer.solved.items() if chunks[0].balance is not None}
+    fits = {name: fit._replace(down=fit.down * balances.get(name, 1)) for name, fit in layer.adapters.items()}
+    for group in layer.tree.groups:
+        if (absorber := group.absorber) and absorber.module in fits and group.first in balances:
+            fit = fits[absorber.module]
+            fits[absorber.module] = fit._replace(up=fold(absorber, fit.up[None], balances[group.first])[0])
+    model = layer.plan.model
+    paths = {model.path(layer.index, name): fit for name, fit in fits.items()}
+    return lora.named(paths, layer.plan.recipe.adapter_rank or 0, layer.plan.adapter_dtype)
 
 
 def packed(layer: Layer) -> dict[str, Tensor]:
@@ -88,7 +106,8 @@ def _encoded(layer: Layer, name: str, folded: dict[str, Tensor]) -> dict[str, Te
             (weight,) = weight.linears.values()
         else:
             weight = replace(weight, scales=folded[f"{name}.scales"][part.place])
-        tensors |= {f"{part.key}.{leaf}": tensor for leaf, tensor in codec.encode(Linear(weight, input_scale)).items()}
+        linear = Linear(weight, input_scale, turns=solution.turns and solution.turns[place])
+        tensors |= {f"{part.key}.{leaf}": tensor for leaf, tensor in codec.encode(linear).items()}
     return tensors
 
 
@@ -97,19 +116,28 @@ def restore(layer: Layer, stored: dict[str, Entry]) -> None:
     model, format = layer.plan.model, layer.plan.format
     stored = format.scattered(stored)
 
-    def read(name: str, part: Part) -> Any:
+    def state(name: str) -> Any:
+        return stored[name].read(model.device) if name in stored else None
+
+    def read(name: str, part: Part) -> Linear[Any]:
         codec, shape = format.codec(layer.treatment(name).grid), layer.plan.declaration.shapes[part.key]
         tensors = {leaf: stored[f"{part.key}.{leaf}"].read(model.device) for leaf in codec.layout(shape)}
-        return codec.decode(tensors, shape).weight
+        return codec.decode(tensors, shape)
 
     for name, (rows, _) in layer.tree.shapes.items():
+        if f"{name}.up" in stored:
+            layer.adapters[name] = LowRank(*(state(f"{name}.{key}") for key in LowRank._fields))
+        if layer.plan.given:
+            continue
         parts = model.parts(layer.index, name)
         if layer.treatment(name).grid.codebook:
-            layer.solved[name] = [Solution(Trellises.of((part.rows, read(name, part)) for part in parts))]
+            layer.solved[name] = [Solution(Trellises.of((part.rows, read(name, part).weight) for part in parts))]
             continue
-        scales = stored[f"{name}.scales"].read(model.device)
-        whole = read(name, parts[0]).empty_stack(len(scales), rows)
+        scales, zeros, turns = state(f"{name}.scales"), state(f"{name}.zeros"), {}
+        whole = read(name, parts[0]).weight.empty_stack(len(scales), rows)
         for part in parts:
-            whole[part.place] = read(name, part)
-        balance = stored[f"{name}.balance"].read(model.device) if f"{name}.balance" in stored else None
-        layer.solved[name] = [Solution(replace(whole, scales=scales), balance)]
+            whole[part.place] = (linear := read(name, part)).weight
+            turns |= {part.matrix: linear.turns} if linear.turns else {}
+        whole = replace(whole, scales=scales, zeros=whole.zeros if zeros is None else zeros)
+        stack = Turns.stack([*turns.values()]) if turns else None
+        layer.solved[name] = [Solution(whole, state(f"{name}.balance"), turns=stack)]

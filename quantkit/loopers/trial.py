@@ -44,7 +44,9 @@ def _measure(plan: Plan, work: Work, max_memory: float | None, progress: Progres
     assert plan.sample
     model, fitted, others = plan.model, plan.sample.rows[::2], plan.sample.rows[1::2] or plan.sample.rows
     scored = others[: max(sum(total <= SCORED_TOKENS for total in accumulate(map(len, others))), 8)]
-    recipe = plan.recipe.model_copy(update={"effort": "balanced" if plan.corrects_drift else "fast"})
+    recipe = plan.recipe.model_copy(
+        update={"effort": "balanced" if plan.corrects_drift else "fast", "adapter_rank": None}
+    )
     plan = replace(plan, recipe=recipe, sample=replace(plan.sample, rows=fitted), trial=True)
     room, numbers = room_beside_solver(plan, max_memory)
     fits = power_of_two(room // (8 * bytes_per_token(model, max(map(len, fitted + scored)))))

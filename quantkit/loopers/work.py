@@ -2,6 +2,7 @@
 
 job.json            what the job is, how it is split, and what a trial for a target has measured
 model/              the result so far; it has no config.json, so nothing takes it for a model
+shards/             the shards, if the result is to be made of them and they are not part of it
 step-N.json         says that shard N is finished: its report and the hashes of its files
 step-N.safetensors  what a resumed run needs to run layer N again
 hidden-N/           a snapshot of the input to layer N
@@ -85,6 +86,7 @@ class Work:
         records = {step: _read(folder / f"step-{step}.json") for step in range(self.steps)}
         self.records = {step: record for step, record in records.items() if _intact(folder, record)}
         self.durable = True  # whether to wait until the disk has each shard
+        self.shards = self.result
         self.behind = 1  # how many layers may wait in memory to be written
         self.writers, self.carriers = ThreadPoolExecutor(16), ThreadPoolExecutor(2)
         self._writing: deque[Future[None]] = deque()
@@ -107,7 +109,7 @@ class Work:
         return self._state[key]
 
     def shard(self, step: int) -> Path:
-        return self.result / f"model-{step + 1:05d}-of-{self.steps:05d}.safetensors"
+        return self.shards / f"model-{step + 1:05d}-of-{self.steps:05d}.safetensors"
 
     def finished_layers(self) -> int:
         return next((step for step in range(self.layers) if step not in self.records), self.layers)
@@ -119,6 +121,11 @@ class Work:
     def layer_tensors(self, index: int) -> dict[str, Entry]:
         files = self.records[index]["files"]
         return {name: entry for file in files for name, entry in list_shard(self.folder / file).items()}
+
+    def tensors(self, states: bool) -> dict[str, Entry]:
+        """Those of all shards, or else all the others that the steps have kept."""
+        steps = ((self.records[step]["tensors"], self.layer_tensors(step)) for step in sorted(self.records))
+        return {name: entry for own, found in steps for name, entry in found.items() if (name in own) != states}
 
     def commit_layer(
         self, index: int, shard: dict[str, Tensor], state: dict[str, Tensor], done: Callable[[Any], None], modules: Any

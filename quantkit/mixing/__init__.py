@@ -6,6 +6,7 @@ from math import ceil, floor, inf, log2
 from typing import Any
 
 from quantkit.errors import QuantkitError
+from quantkit.formats import lora
 from quantkit.grids import Grid
 from quantkit.loopers.backward import outlets
 from quantkit.loopers.output import most_bytes_beside_tensors
@@ -16,7 +17,7 @@ from quantkit.model.tree import InputGroup, with_seconds
 from quantkit.plan import Plan
 from quantkit.processors.exl3 import ERRORS
 from quantkit.recipe import Recipe, Rule
-from quantkit.schemes import PER_CHANNEL, TRELLIS, name_of
+from quantkit.schemes import PAROQUANT, PER_CHANNEL, TRELLIS, name_of
 
 TRIAL_BITS = 4
 # The KL of integers of 2 to 8 bits beside that of 4, and how it grows when a group doubles.
@@ -31,6 +32,8 @@ def provisional(recipe: Recipe) -> Recipe:
         return recipe
     if recipe.scheme not in (None, TRELLIS, "w4a8", "w8a8"):
         raise QuantkitError(f"A target needs exl3 or an integer scheme. {recipe.scheme} has only one width.")
+    if recipe.format in ("qqq", PAROQUANT):
+        raise QuantkitError(f"The format {recipe.format} has only one width, so it takes no target.")
     scheme = "w4a8" if recipe.scheme == "w8a8" else recipe.scheme
     return recipe.model_copy(update={"bits": TRIAL_BITS, "scheme": scheme})
 
@@ -94,6 +97,7 @@ def _beside_tensors(plan: Plan, source: Checkpoint, summary: dict[str, Any]) -> 
     declaration, codec = plan.declaration, plan.format.codec
     kinds = {(declaration.grids[key], shape) for key, shape in declaration.shapes.items()}
     leaves = {leaf for grid, shape in kinds for leaf in codec(grid).layout(shape)} - {"weight"}
+    leaves |= {f"{lora.PREFIX}{leaf}" for leaf in lora.LEAVES if plan.recipe.adapter_rank}
     tensors = [*plan.model.checkpoint.tensors, *(f"{key}.{leaf}" for key in declaration.shapes for leaf in leaves)]
     return most_bytes_beside_tensors(source, tensors, [*declaration.shapes], [summary, plan.configs])
 

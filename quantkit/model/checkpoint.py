@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from quantkit.errors import QuantkitError, gist, some
+from quantkit.model import gguf_tensors
 from quantkit.model.shards import Entry, list_shard
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
+ADAPTER = "quantkit-adapter"  # the folder, within a model's, of the adapter that was made along with it
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The unquantized weights in any container. Engines might load these in place of the result.
 WEIGHT_FILES = (
@@ -62,16 +64,30 @@ def is_weight_file(path: Path) -> bool:
     return any(path.match(pattern) for pattern in WEIGHT_FILES)
 
 
-def open_checkpoint(model: str | Path) -> Checkpoint:
-    """Open a folder or a hub id, and check that every shard is whole."""
+def locate(model: str | Path) -> tuple[Path, str]:
+    """The folder and the name of a folder or a hub id."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        folder, name = folder.resolve(), Path(os.path.normpath(folder.absolute())).name
-    elif isinstance(model, str) and not folder.exists() and HUB_ID.fullmatch(model):
-        folder, name = _download(model), model
-    else:
-        raise QuantkitError(f"{model} is not a folder. Give a model's folder, or a hub id such as owner/name.")
+        return folder.resolve(), Path(os.path.normpath(folder.absolute())).name
+    if isinstance(model, str) and not folder.exists() and HUB_ID.fullmatch(model):
+        return _download(model), model
+    if folder.suffix == ".gguf":
+        raise QuantkitError(f"{model} is not a folder. If quantkit wrote the file, give the folder that holds it.")
+    raise QuantkitError(f"{model} is not a folder. Give a model's folder, or a hub id such as owner/name.")
+
+
+def _gguf_file(folder: Path) -> str | None:
+    declared = read_json(folder / CONFIG).get("quantization_config") if (folder / CONFIG).is_file() else None
+    ours = isinstance(declared, dict) and declared.get("quant_method") == gguf_tensors.METHOD and declared.get("file")
+    return Path(str(ours)).name if ours else None
+
+
+def open_checkpoint(model: str | Path) -> Checkpoint:
+    """Open a folder or a hub id, and check that every shard is whole."""
+    folder, name = locate(model)
     config = read_json(folder / CONFIG)
+    if file := _gguf_file(folder):
+        return Checkpoint(name, folder, config, gguf_tensors.list_file(folder / file), (folder / file,))
 
     listed: dict[str, str] = {}
     # transformers prefers the single file too, when a folder has both.
@@ -111,6 +127,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def _download(repo: str) -> Path:
     unwanted = [f"*{pattern.lstrip('*')}" for pattern in WEIGHT_FILES if "safetensors" not in pattern]
     try:
-        return Path(snapshot_download(repo, ignore_patterns=unwanted))
+        if file := _gguf_file(folder := Path(snapshot_download(repo, ignore_patterns=unwanted))):
+            hf_hub_download(repo, file, revision=folder.name)
+        return folder
     except Exception as error:
         raise QuantkitError(f"{repo} is not a folder, and the hub did not provide it: {gist(error)}") from None

@@ -82,7 +82,9 @@ def for_file(tensors: dict[str, Entry], dialect: Dialect) -> dict[str, tuple[str
     for (layer, name, leaf), pieces in found.items():
         entry, coded = next(iter(pieces.values())), leaf.startswith(BLOCKS)
         if -1 not in pieces:
-            entry = Derived((len(pieces), *entry.shape), entry.dtype, tuple(map(pieces.__getitem__, sorted(pieces))), _stacked)
+            entry = Derived(
+                (len(pieces), *entry.shape), entry.dtype, tuple(map(pieces.__getitem__, sorted(pieces))), _stacked
+            )
         if not coded and (len(entry.shape) == 1 or "gate_inp" in name or entry.dtype not in FLOATS.values()):
             entry = Derived(entry.shape, torch.float32, (entry,), Tensor.float)
         kind = leaf.removeprefix(BLOCKS) if coded else next(key for key, each in FLOATS.items() if each == entry.dtype)

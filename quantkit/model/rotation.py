@@ -35,13 +35,17 @@ def hadamard(size: int) -> Tensor:
     return (angles.cos() + angles.sin()) / math.sqrt(size)
 
 
-class Rotation:
-    """Random signs, then a Hadamard matrix, kept as its two Kronecker factors."""
+def random_signs(width: int, seed: int) -> Tensor:
+    return torch.randint(2, (width,), generator=torch.Generator().manual_seed(seed % 2**63)) * 2 - 1
 
-    def __init__(self, width: int, seed: int) -> None:
-        inner = math.gcd(width, 64)
-        self._factors = hadamard(width // inner), hadamard(inner)  # both symmetric
-        self._signs = torch.randint(2, (width,), generator=torch.Generator().manual_seed(seed % 2**63)).double() * 2 - 1
+
+class Rotation:
+    """Signs, then a Hadamard matrix, kept as its two Kronecker factors."""
+
+    def __init__(self, signs: Tensor) -> None:
+        inner = math.gcd(len(signs), 64)
+        self._factors = hadamard(len(signs) // inner), hadamard(inner)  # both symmetric
+        self._signs = signs.double()
 
     def __call__(self, x: Tensor, scale: Tensor | float = 1.0, back: bool = False) -> Tensor:
         """`(x * scale) R`, or with `back` its inverse for a scale of 1.
@@ -70,11 +74,11 @@ class _Sites:
     writers: list[str]
 
 
-def rotated(model: StreamedModel, trees: list[LayerTree], seed: int) -> Checkpoint:
+def rotated(model: StreamedModel, trees: list[LayerTree], signs: Tensor) -> Checkpoint:
     """The rotated view of the checkpoint. `model`, in float32, is used up in proving it exact."""
     if reason := known_exceptions(model).get("unrotated"):
         raise CannotRotate(reason)
-    rotation = Rotation(model.width, seed)
+    rotation = Rotation(signs)
     with rehearsal(model, head=False):
         sites = _find_sites(model, trees)
         _prove(model, sites, rotation)

@@ -101,9 +101,10 @@ def in_shards(sizes: dict[str, int], most: int = 1 << 30) -> list[list[str]]:
     return shards
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Several keys of `metadata` would be written in any order."""
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        save_file(tensors, path, metadata=metadata or {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes files that only their owner can read

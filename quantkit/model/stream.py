@@ -33,7 +33,7 @@ class StreamedModel:
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, trust_remote_code: bool = False
     ) -> None:
-        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
+        self.checkpoint, self.device, self.dtype, self.trust_remote_code = checkpoint, device, dtype, trust_remote_code
         self.build = partial(compat.build_empty, checkpoint, dtype, trust_remote_code)
         self.module, self.loader = self.build()
         if not (ends := anatomy.find_ends(self.module)):

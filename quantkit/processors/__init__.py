@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantkit.grids import Grid, Quantized
 from quantkit.trellis import Trellises
+from quantkit.turns import Turns
 
 ROUNDED = "rounded to nearest: the Hessian has no factorization"
 
@@ -47,8 +48,10 @@ class Solution[Codes: (Quantized, Trellises)]:
     quantized: Codes
     balance: Tensor | None = None  # [B, K]
     fallbacks: dict[int, str] = field(default_factory=dict)  # for the matrices that needed one
+    turns: Turns | None = None  # that the inputs pass through first
 
     def weight(self, index: int | slice = slice(None)) -> Tensor:
         """The approximation of `W`, in float32."""
         weight = self.quantized[index].dequantize()
+        weight = self.turns[index].undone(weight) if self.turns else weight
         return weight if self.balance is None else weight.div_(self.balance[index].unsqueeze(-2))

@@ -31,6 +31,8 @@ def awq(problem: Problem) -> Solution:
         hessian.div_(balance[:, None]).div_(balance[..., None])
     if len(grid.search_ratios()) == 1:
         return Solution(rtn(weight, grid, problem.linears), balance)
+    if not grid.has_free_scales:
+        return Solution(round_with(weight, grid, *choose_scales(weight, grid, (), _importance(hessian))), balance)
     size = len(weight) * (grid.group_size or weight.shape[2])
     rows = max(1, (1 << (21 if weight.is_cpu else 27)) // (len(grid.search_ratios()) * size))
 
@@ -38,6 +40,10 @@ def awq(problem: Problem) -> Solution:
         return Quantized.join_rows([_clip(part, hessian, grid) for part in scaled.split(rows, 1)])
 
     return Solution(grid.in_units(weight, clip), balance)
+
+
+def _importance(hessian: Tensor) -> Tensor:
+    return diagonal(hessian) / diagonal(hessian).mean(1, keepdim=True)
 
 
 def _search_factors(weight: Tensor, hessian: Tensor, grid: Grid, storable: Callable[[Tensor], Tensor]) -> Tensor:
@@ -50,7 +56,7 @@ def _search_factors(weight: Tensor, hessian: Tensor, grid: Grid, storable: Calla
 
 def _clip(weight: Tensor, hessian: Tensor, grid: Grid) -> Quantized:
     """Each group in turn takes the range that is best given the errors of all the others."""
-    scales, zeros = choose_scales(weight, grid, (), diagonal(hessian) / diagonal(hessian).mean(1, keepdim=True))
+    scales, zeros = choose_scales(weight, grid, (), _importance(hessian))
     errors = round_with(weight, grid, scales, zeros).dequantize().sub_(weight)
     tried_scales, tried_zeros = grid.candidates(weight, grid.search_ratios())
     size = weight.shape[2] // scales.shape[2]

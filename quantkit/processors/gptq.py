@@ -19,7 +19,7 @@ from quantkit.processors.two_sided import group_order, round_two_sided
 def gptq(problem: Problem, effort: str | None) -> Solution:
     hessian, grid, outputs = problem.hessian, problem.grid, problem.outputs
     energy, groups = diagonal(hessian), grid.groups(hessian.shape[-1])
-    two_sided = effort == "best" and grid.block_rows == 1  # it chooses each row's scales as it goes
+    two_sided = effort == "best" and grid.has_free_scales  # it chooses them as it goes
     order = group_order(energy, groups) if two_sided else energy.argsort(descending=True, stable=True)
     root, fallbacks, failed, damped = damped_root(hessian, order, problem.damping, effort != "fast")
 

@@ -1,6 +1,8 @@
 """Round to nearest, and the choice of scales that every processor starts from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -17,26 +19,51 @@ def choose_scales(
 ) -> tuple[Tensor, Tensor | None]:
     """Each group's scale and zero point `[B, N, G]`: those with the least squared error, weighted by column.
 
-    Without such weights, only 4-bit floats are searched. Other grids would clip what matters, and measure worse.
+    Without such weights, only 4-bit floats and GGUF's types are searched. Other grids would clip what matters, and measure worse.
     """
     if grid.block_rows != 1:
         return _shared_scales(weight, grid, linears), None
     ratios = grid.search_ratios()
     if importance is None:
         importance = torch.ones(weight.shape[::2], device=weight.device)
-        ratios = _FEW_RATIOS if grid.scale_format == "e4m3" else ratios if grid.floating and grid.bits == 4 else [1.0]
+        searched = (grid.floating and grid.bits == 4) or grid.name
+        ratios = _FEW_RATIOS if grid.scale_format == "e4m3" else ratios if searched else [1.0]
     scales, zeros = [], []
     # Small groups have more candidates than weights, so bound how many exist at once.
     at_once = 1 << (18 if weight.is_cpu else 25)
     for part in weight.split(max(1, at_once // (len(ratios) * len(weight) * grid.groups(weight.shape[2]))), 1):
-        scale, zero = grid.candidates(part, ratios)
-        if len(ratios) > 1:
-            best = kernels.on(weight.device).best_scales(part.float(), importance, scale, zero, grid.levels)[None]
-            scale, zero = scale.gather(0, best), None if zero is None else zero.gather(0, best)
-        scales.append(scale[0])
+        scale, zero = _best(part, importance, grid, *replace(grid, multiples=0).candidates(part, ratios))
+        if grid.multiples:
+            scale, zero = _best(part, importance, grid, *_multiples_near(grid, scale, zero))
+        scales.append(scale)
         if zero is not None:
-            zeros.append(zero[0])
+            zeros.append(zero)
     return torch.cat(scales, 1), torch.cat(zeros, 1) if zeros else None
+
+
+def _best(
+    weight: Tensor, importance: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    if len(scales) > 1:
+        best = kernels.on(weight.device).best_scales(weight.float(), importance, scales, zeros, grid.levels)[None]
+        scales, zeros = scales.gather(0, best), None if zeros is None else zeros.gather(0, best)
+    return scales[0], None if zeros is None else zeros[0]
+
+
+def _multiples_near(grid: Grid, scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Candidates on the grid around any scales and zero points. The largest multiples, which tell the units, stay."""
+
+    def around(numbers: Tensor, least: int) -> list[Tensor]:
+        units, counts = grid.factored(numbers)
+        sizes, signs = counts.abs(), numbers.view_as(counts)
+        near = (torch.where(sizes < grid.multiples, sizes + step, sizes) for step in (0, -1, 1))
+        return [each.clamp_(min=least).mul_(units).copysign_(signs).flatten(-2) for each in near]
+
+    if zeros is None:
+        return torch.stack(around(scales, 1)), None
+    pairs = product(around(scales, 1), around(grid.offsets_of(scales, zeros), 0))
+    scales, offsets = map(torch.stack, zip(*pairs, strict=True))
+    return scales, grid.zeros_of(scales, offsets)
 
 
 def _shared_scales(weight: Tensor, grid: Grid, linears: Sequence[slice]) -> Tensor:

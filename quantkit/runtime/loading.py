@@ -9,12 +9,14 @@ from transformers import GenerationConfig
 from quantkit import engines
 from quantkit.errors import QuantkitError, gist
 from quantkit.formats.contents import Contents, read_contents
+from quantkit.formats.lora import open_adapter
 from quantkit.hardware import pick_device, working_on
 from quantkit.model import compat
 from quantkit.model.checkpoint import FLOATS, open_checkpoint
 from quantkit.model.experts import Stacked
 from quantkit.model.stream import StreamedModel
 from quantkit.runtime import experts, modules, weights
+from quantkit.runtime.adapter import attach
 from quantkit.runtime.weights import AnyPacked
 
 _GENERATION = "generation_config.json"
@@ -23,6 +25,7 @@ _GENERATION = "generation_config.json"
 def load(
     model: str | Path,
     *,
+    adapter: str | Path | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     trust_remote_code: bool = False,
@@ -30,7 +33,8 @@ def load(
     """The model in a folder or on the hub, whichever tool quantized it, ready for `forward` and `generate`.
 
     `dtype` is that of its activations and its unquantized weights: by default the model's own, except that float16
-    becomes bfloat16 on a CPU. Raises `QuantkitError` for bad input.
+    becomes bfloat16 on a CPU. `adapter` is a LoRA adapter's folder or hub id, or "none"; by default the model's own is
+    applied if it has one. Raises `QuantkitError` for bad input.
     """
     target = pick_device(str(device) if device else None, None)
     if dtype and (name := str(dtype).removeprefix("torch.")) not in FLOATS:
@@ -42,6 +46,7 @@ def load(
     with working_on(target, advice):
         streamed = StreamedModel(contents.dense(wanted), target, wanted, trust_remote_code)
         streamed.check_tensors()
+        attach(streamed, found := open_adapter(adapter, streamed.checkpoint))
         packed = _pack_experts(streamed, contents) | _pack_modules(streamed, contents)
         streamed.load_all_but(packed)
     result, folder = streamed.module, contents.rest.folder
@@ -51,7 +56,7 @@ def load(
             result.generation_config = GenerationConfig.from_pretrained(folder)
         except (OSError, TypeError, ValueError) as error:
             raise QuantkitError(f"{folder / _GENERATION} is not valid: {gist(error)}") from None
-    if packed or streamed.experts:
+    if packed or found or streamed.experts:
         compat.keep_weights_unchanged(result.config)
         result.save_pretrained, result.tie_weights = _refuse_to_save, _keep_ties
     return result

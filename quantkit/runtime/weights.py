@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from quantkit.formats.contents import Coded
-from quantkit.grids import Quantized
+from quantkit.grids import Grid, Quantized
 from quantkit.kernels.inference.matrix import Layout
 from quantkit.model.names import Part
 from quantkit.model.stream import StreamedModel
@@ -16,6 +16,11 @@ from quantkit.simulation import static_inputs
 from quantkit.trellis import Trellises
 
 AnyPacked = Packed | PackedTrellis
+
+
+def has_kernels(grid: Grid) -> bool:
+    """Those of the others are decoded as they are loaded."""
+    return not (grid.offsets or grid.rounds or grid.levels.table)
 
 
 def _adjacent(coded: Coded, model: StreamedModel) -> tuple[Quantized, Tensor | None]:
@@ -33,6 +38,8 @@ def _adjacent(coded: Coded, model: StreamedModel) -> tuple[Quantized, Tensor | N
 
 def whole(coded: Coded, model: StreamedModel, count: int) -> AnyPacked | None:
     """One Linear on disk, which holds `count` matrices. None if they cannot be told apart."""
+    if not has_kernels(coded.codec.grid):
+        return None
     if coded.codec.grid.codebook:
         return (
             stacked({Part(coded.module, 0, range(coded.shape[0])): coded}, model, 1, *coded.shape)
@@ -48,7 +55,7 @@ def whole(coded: Coded, model: StreamedModel, count: int) -> AnyPacked | None:
 def stacked(parts: dict[Part, Coded], model: StreamedModel, count: int, rows: int, columns: int) -> AnyPacked | None:
     """Experts that are stored one by one. None unless they have one grid, and each one order of its columns."""
     grids = {coded.codec.grid for coded in parts.values()}
-    if len(grids) > 1:
+    if len(grids) > 1 or not all(map(has_kernels, grids)):
         return None
     if next(iter(grids)).codebook:
         linears = ((part.rows, coded.read(model.device).weight) for part, coded in parts.items())

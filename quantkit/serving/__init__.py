@@ -26,6 +26,7 @@ def serve(
     api_key: str | None = None,
     name: str | None = None,
     max_length: int | None = None,
+    adapter: str | Path | None = None,
     device: str | None = None,
     dtype: str | None = None,
     compile: bool = False,
@@ -41,7 +42,7 @@ def serve(
         from quantkit.serving.app import Server
 
         generator = Generator(model, trust_remote_code, options.max_length)
-        generator.load(device, dtype, compile)
+        generator.load(device, dtype, compile, adapter)
         server = Server(generator, [options.name] if options.name else [generator.name, str(model)], access)
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"

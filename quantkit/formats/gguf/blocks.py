@@ -8,7 +8,6 @@ from torch import Tensor
 
 from quantkit import ggml
 from quantkit.formats.codec import Codec, Linear, Shape
-from quantkit.grids import Quantized
 from quantkit.model.shards import Entry
 
 # Each block's fields in order, as their bytes. `d` and `m` are the float16 units of scales and of offsets, `s` holds

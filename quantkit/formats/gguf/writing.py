@@ -48,7 +48,9 @@ class GgufFile:
         keys = {
             "general.type": "model",
             "general.name": self.title,
-            "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{_NEAREST_MIX.get(self.scheme, self.scheme).upper()}"]),
+            "general.file_type": int(
+                gguf.LlamaFileType[f"MOSTLY_{_NEAREST_MIX.get(self.scheme, self.scheme).upper()}"]
+            ),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
             **{f"{dialect.architecture}.{key}": value for key, value in self.architecture.settings.items()},
             **self.vocabulary,
@@ -60,7 +62,9 @@ class GgufFile:
             for name in order:
                 kind, entry = stored[name]
                 in_bytes = *entry.shape[:-1], entry.shape[-1] * entry.dtype.itemsize
-                writer.add_tensor_info(name, in_bytes, np.dtype("u1"), entry.nbytes, gguf.GGMLQuantizationType[kind.upper()])
+                writer.add_tensor_info(
+                    name, in_bytes, np.dtype("u1"), entry.nbytes, gguf.GGMLQuantizationType[kind.upper()]
+                )
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
