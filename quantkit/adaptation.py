@@ -60,7 +60,7 @@ def adapt(
         plan = _plan(source, original, options, target, trust_remote_code)
         assert plan.sample
         chosen, layers = options.model_dump(exclude=set(DataOptions.model_fields)), len(plan.trees)
-        summary = {
+        summary: dict[str, Any] = {
             "model": source.name,
             "reference": original.name,
             "layers": layers,

@@ -29,7 +29,7 @@ from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 from quantkit.processors import Treatment
-from quantkit.recipe import DataOptions, Recipe, Rule, TableOptions
+from quantkit.recipe import DataOptions, Recipe, Rule, TableOptions, validate
 from quantkit.schemes import ENGINE_GROUPS, PAROQUANT, PER_CHANNEL, TRELLIS
 from quantkit.tables import Tables, gguf_tables, plan_tables, stored_tables, with_head
 
@@ -217,7 +217,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     notes += input_notes(source, recipe, sample)
     tables = Tables()
     if file:
-        options = embeddings or TableOptions(method="gptq" if solved else "rtn")
+        options = embeddings or validate(TableOptions, {"method": "gptq" if solved else "rtn"})
         tables = gguf_tables(model, format, file.scheme, options, bool(embeddings), trust_remote_code)
     elif embeddings:
         dense = Contents(model.checkpoint)
@@ -227,7 +227,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
             tables, model, format, replace(next(iter(grids.values())), bits=head_bits), trust_remote_code
         )
     rows = (len(sample.rows), max(map(len, sample.rows))) if sample else ()
-    declaration = replace(declaration, tables=tables.every, calibration=rows, file=file and file.name)
+    declaration = replace(declaration, tables=tables.every, calibration=rows, file=file.name if file else None)
     recipe, notes = recipe.model_copy(update=settled), notes + tables.notes
     return _judged(Plan(declaration, format, recipe, treatments, sample, notes, {}, {}, tables, trees, file=file))
 

@@ -249,7 +249,7 @@ def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
 
 
 def _with_own_format(settings: dict[str, Any]) -> dict[str, Any]:
-    """A scheme that only one format holds implies it. paroquant is a method and a format, and each implies the other."""
+    """A scheme that only one format holds implies it. The method and the format paroquant imply each other."""
     name, implied = SCHEMES[settings.get("scheme")][0].name, {}
     if name:
         implied = {"format": "gguf" if name in ggml.TYPES else "bitsandbytes"}

@@ -16,6 +16,7 @@ import tiny  # noqa: E402
 def pytest_addoption(parser):
     for engine in ("vllm", "sglang", "exllamav3"):
         parser.addoption(f"--{engine}-python", help=f"a Python that has {engine}, to try its weight loader")
+    parser.addoption("--llama-cpp", help="the folder of llama.cpp's programs, if they are not on PATH")
     parser.addoption(
         "--peer-python", help="a Python that has other quantizers, to read their files and be read by them"
     )

@@ -26,7 +26,7 @@ _VARIANTS = ("use_dora", "use_qalora", "layer_replication", "alora_invocation_to
 
 def named(fits: dict[str, Any], rank: int, dtype: torch.dtype) -> dict[str, Tensor]:
     """From each module's up and down, by its name in memory. Zeros fill up a lower rank."""
-    tensors = {}
+    tensors = dict[str, Tensor]()
     for path, (up, down) in fits.items():
         parts = pad(up, (0, rank - len(down))), pad(down, (0, 0, 0, rank - len(down)))
         tensors |= {f"{PREFIX}{path}.{leaf}": part.to(dtype) for leaf, part in zip(LEAVES, parts, strict=True)}
@@ -39,7 +39,7 @@ def _sketch(dense: Checkpoint, key: str) -> Tensor:
 
 
 def write(folder: Path, kept: dict[str, Entry], model: StreamedModel, dense: Checkpoint, base: str | None) -> list[str]:
-    """The adapter among the `kept` tensors, for the checkpoint that decodes to `dense`. Gives the names of its files."""
+    """The adapter among the `kept` tensors, for the checkpoint that decodes to `dense`. Gives its files' names."""
     tensors = {name: entry.read() for name, entry in kept.items() if name.startswith(PREFIX)}
     paths = sorted({_NAME.sub(r"\1", name) for name in tensors})
     keys = (model.names.stored[f"{path}.weight"] for path in (paths[0], paths[-1]))

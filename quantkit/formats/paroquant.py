@@ -35,7 +35,7 @@ class Turned(AwqCodec):
     def decode(self, tensors: Mapping[str, Tensor], shape: Shape) -> Linear:
         size, rounds = self.grid.group_size or shape[1], self.grid.rounds
         turns = Turns(
-            *(tensors[leaf].view(count, -1) for leaf, count in ((PAIRS, rounds), (ANGLES, rounds), (SCALES, 1))), size
+            tensors[PAIRS].view(rounds, -1), tensors[ANGLES].view(rounds, -1), tensors[SCALES].view(1, -1), size
         )
         require_finite({"A rotation's angle": turns.angles, "A channel's scale": turns.scales})
         if (turns.pairs.view(-1, size).sort().values != torch.arange(size, device=turns.pairs.device)).any():

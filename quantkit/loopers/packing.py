@@ -133,7 +133,7 @@ def restore(layer: Layer, stored: dict[str, Entry]) -> None:
         if layer.treatment(name).grid.codebook:
             layer.solved[name] = [Solution(Trellises.of((part.rows, read(name, part).weight) for part in parts))]
             continue
-        scales, zeros, turns = state(f"{name}.scales"), state(f"{name}.zeros"), {}
+        scales, zeros, turns = state(f"{name}.scales"), state(f"{name}.zeros"), dict[int, Turns]()
         whole = read(name, parts[0]).weight.empty_stack(len(scales), rows)
         for part in parts:
             whole[part.place] = (linear := read(name, part)).weight

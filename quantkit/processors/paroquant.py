@@ -33,7 +33,7 @@ def paroquant(problem: Problem, effort: str | None) -> Solution:
 
 
 def _butterflies(energy: Tensor, size: int, rounds: int) -> Tensor:
-    """Pairs `[B, rounds, K]` by which every channel of a group can reach every other. Large ones meet small ones first."""
+    """Pairs `[B, rounds, K]` by which each channel of a group reaches every other. Large ones meet small first."""
     ranked, places = energy.unflatten(1, (-1, size)).argsort(stable=True), torch.arange(size, device=energy.device)
     strides = (size >> 1 + number % (size.bit_length() - 1) for number in range(rounds))
     orders = torch.stack([places.view(-1, 2, stride).mT.flatten() for stride in strides])

@@ -19,7 +19,8 @@ def choose_scales(
 ) -> tuple[Tensor, Tensor | None]:
     """Each group's scale and zero point `[B, N, G]`: those with the least squared error, weighted by column.
 
-    Without such weights, only 4-bit floats and GGUF's types are searched. Other grids would clip what matters, and measure worse.
+    Without such weights, only 4-bit floats, NF4 and GGUF's types are searched. Other grids would clip what matters,
+    and measure worse.
     """
     if grid.block_rows != 1:
         return _shared_scales(weight, grid, linears), None

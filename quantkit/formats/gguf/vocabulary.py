@@ -37,8 +37,8 @@ def vocabulary(checkpoint: Checkpoint, size: int, trust_remote_code: bool) -> di
         raise QuantkitError(f"A GGUF file holds its tokenizer. {str(error).partition(', or give')[0]}") from None
     # The classes of transformers put their own splitting in place of the file's, which the model was trained with.
     file, backend = checkpoint.folder / "tokenizer.json", getattr(tokenizer, "backend_tokenizer", None)
-    core = Tokenizer.from_file(str(file)) if file.is_file() else backend
-    saved = json.loads(core.to_str()) if core else {"model": {"type": type(tokenizer).__name__}}
+    core: Any = Tokenizer.from_file(str(file)) if file.is_file() else backend
+    saved: Any = json.loads(core.to_str()) if core else {"model": {"type": type(tokenizer).__name__}}
     if (model := saved["model"])["type"] != "BPE":
         raise _refused(f"it is {model['type']}, not BPE")
     pieces, tokens, kinds = model["byte_fallback"], [f"[PAD{index}]" for index in range(size)], [UNUSED] * size

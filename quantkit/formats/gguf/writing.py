@@ -57,8 +57,8 @@ class GgufFile:
         }
         with closing(gguf.GGUFWriter(folder / self.name, dialect.architecture)) as writer:
             for key, value in keys.items():
-                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-                writer.add_key_value(key, value, kind)
+                field = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, field)
             for name in order:
                 kind, entry = stored[name]
                 in_bytes = *entry.shape[:-1], entry.shape[-1] * entry.dtype.itemsize
