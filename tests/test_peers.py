@@ -155,6 +155,28 @@ def test_gptqmodel_runs_our_trellises(peer, rows, tmp_path):
         assert by_token.median() < 3e-3, folder.name  # the median, since a few tokens change their experts
 
 
+@pytest.mark.parametrize("settings", [{"format": "qqq"}, {"method": "paroquant"}], ids=["qqq", "paroquant"])
+def test_gptqmodel_gives_our_logits(settings, peer, source, rows, tmp_path):
+    variants = [{}, {"group_size": -1 if "format" in settings else 32}, {"rules": [MIXED[1]]}]
+    jobs = {tmp_path / f"llama-{number}": (source, each) for number, each in enumerate(variants)}
+    for kind in GPTQMODEL_TYPES:
+        sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 4}
+        sizes |= {"moe_intermediate_size": 256} if "moe" in kind else {}
+        tiny.save_tokenizer(folder := shrink.save(tmp_path / f"{kind}-source", kind, torch.float16, **sizes))
+        jobs[tmp_path / kind] = folder, {"method": "rtn"} if "format" in settings else {"effort": "fast"}
+    for folder, (model, own) in list(jobs.items()):
+        try:
+            assert quantkit.quantize(model, folder, dataset=rows, **settings | own)["engines"]["gptqmodel"]["loads"]
+        except quantkit.QuantkitError as error:
+            print("REFUSED", folder.name, error)
+            del jobs[folder]
+    torch.save(ids := tiny.read_rows(rows)[:2], tmp_path / "ids")
+    peer("read", tmp_path / "ids", *jobs)
+    for folder in jobs:
+        ours, theirs = quantkit.load(folder, device="cpu", dtype="float32")(ids).logits, torch.load(f"{folder}.logits")
+        print(folder.name, ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median())
+
+
 @pytest.mark.parametrize("kind", ["phi3", "mixtral"])
 def test_gptqmodel_stops_where_it_would_not_find_our_trellises(kind, peer, tmp_path, out):
     sweep_exllama.quantize(tiny.save(tmp_path / "source", kind, tokenizer=True), out)

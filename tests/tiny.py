@@ -42,10 +42,10 @@ def save(folder, kind, dtype=torch.bfloat16, tokenizer=False, **changes):
     return folder
 
 
-def save_tokenizer(folder, bos=True, template=TEMPLATE):
-    """One token for each byte."""
-    symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+def save_tokenizer(folder, bos=True, template=TEMPLATE, words=False):
+    """One token for each byte. llama.cpp needs at least one merge, which `words` adds."""
+    symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *["th"] * words]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [("t", "h")] * words))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     if bos:
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])

@@ -57,7 +57,7 @@ def _multiples_near(grid: Grid, scales: Tensor, zeros: Tensor | None) -> tuple[T
     def around(numbers: Tensor, least: int) -> list[Tensor]:
         units, counts = grid.factored(numbers)
         sizes, signs = counts.abs(), numbers.view_as(counts)
-        near = (torch.where(sizes < grid.multiples, sizes + step, sizes) for step in (0, -1, 1))
+        near = (torch.where(sizes < sizes.amax(-1, keepdim=True), sizes + step, sizes) for step in (0, -1, 1))
         return [each.clamp_(min=least).mul_(units).copysign_(signs).flatten(-2) for each in near]
 
     if zeros is None:
