@@ -34,7 +34,8 @@ def load(folder):
         from gptqmodel import GPTQModel
 
         backend = "qqq_torch" if method == "qqq" else "paroquant_cuda"  # which is plain torch on a CPU
-        return GPTQModel.load(str(folder), device="cpu", backend=backend, dtype=torch.float16).model.float()
+        model = GPTQModel.load(str(folder), device="cpu", backend=backend, dtype=torch.float16).model
+        return model.float() if method == "qqq" else model
     per_channel = config["quantization_config"].get("group_size") == -1  # the kernel that transformers picks has none
     if method in ("gptq", "awq") and (
         "transformers_weights" in config or "meta" in config["quantization_config"] or per_channel

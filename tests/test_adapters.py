@@ -8,6 +8,7 @@ import reader
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import CompressedTensorsConfig
 from typer.testing import CliRunner
 
 import quantkit
@@ -22,7 +23,15 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 
 
 def with_peft(adapter):
-    return lambda folder: peft.PeftModel.from_pretrained(reader.load(folder), adapter)
+    """PEFT wants a Linear of compressed-tensors decoded first."""
+
+    def load(folder):
+        if "bitsandbytes" in (folder / "config.json").read_text():
+            return peft.PeftModel.from_pretrained(reader.load(folder, device_map="cpu"), adapter)
+        base = reader.load(folder, quantization_config=CompressedTensorsConfig(dequantize=True))
+        return peft.PeftModel.from_pretrained(base, adapter)
+
+    return load
 
 
 def kl(model, reference, rows, **options):
@@ -50,7 +59,7 @@ def test_peft_eval_load_and_generate_apply_it(adapted, llama, rows):
     ids = tiny.read_rows(rows)
     theirs = reader.logits(with_peft(adapted / OWN)(adapted), ids)
     ours, without = (quantkit.load(adapted, adapter=each, device="cpu", dtype="float32") for each in (None, "none"))
-    torch.testing.assert_close(reader.logits(ours, ids), theirs, atol=1e-3, rtol=0)
+    assert reader.divergence(reader.logits(ours, ids), theirs).mean() < 1e-5  # it decodes to bfloat16
     torch.testing.assert_close(reader.logits(without, ids), tiny.their_logits(adapted, ids), atol=1e-3, rtol=0)
     answers = [
         quantkit.generate(adapted, "Hello", adapter=each, temperature=0, max_tokens=24) for each in (None, "none")
@@ -86,6 +95,7 @@ def test_a_full_rank_gives_back_the_original(case, rows, tmp_path, out):
         ("llama", {}, {"bits": 3, "rotate": True, "rules": [{"match": "mlp", "layers": 0, "skip": True}]}),
         ("qwen3_moe", EXPERTS, {"bits": 3}),
         ("llama", {}, {"scheme": "w4a8", "method": "rtn"}),
+        ("llama", {}, {"scheme": "nf4"}),
     ],
 )
 def test_peft_applies_the_adapter_of_an_existing_checkpoint(kind, changes, settings, rows, tmp_path, out):
@@ -117,7 +127,7 @@ def test_a_resumed_run_gives_the_same_adapter(existing, adapted, llama, rows, tm
 def test_it_follows_its_codes_and_no_others(adapted, llama, rows, tmp_path, out):
     quantkit.convert(adapted, moved := tmp_path / "moved", format="dense")
     assert kl(moved, llama, rows) == pytest.approx(kl(adapted, llama, rows), rel=0.02)
-    report = quantkit.quantize(adapted, out, method="rtn")
+    report = quantkit.quantize(adapted, out, method="rtn", bits=2)
     assert not (out / OWN).exists() and any("adapter" in note for note in report["notes"])
     for other in (out, llama):
         with pytest.raises(QuantkitError, match="errors of another checkpoint"):

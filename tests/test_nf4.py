@@ -13,7 +13,10 @@ functional = pytest.importorskip("bitsandbytes.functional")
 
 
 def load(folder):
-    return reader.load(folder, device_map="cpu")
+    model = reader.load(folder, device_map="cpu")
+    for module in (module for module in model.modules() if hasattr(module, "compute_dtype")):
+        module.compute_dtype = torch.float32
+    return model
 
 
 def their_weights(model):
@@ -50,7 +53,7 @@ def test_transformers_gives_our_logits(kind, settings, rows, tmp_path, out):
     assert len(theirs) >= 8 and tiny.agree(out, source, rows, load) < 0.1
     ids = tiny.read_rows(rows)
     mine = reader.logits(quantkit.load(out, device="cpu", dtype="float32"), ids)
-    assert reader.divergence(mine, reader.logits(load(out), ids)).median() < 2e-4  # it computes in bfloat16
+    assert reader.divergence(mine, reader.logits(load(out), ids)).median() < 1e-5
 
 
 @pytest.mark.parametrize("nested", [False, True])

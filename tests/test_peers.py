@@ -3,6 +3,7 @@
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import pytest
 import reader
@@ -12,7 +13,7 @@ import tiny
 import torch
 
 import quantkit
-from quantkit.formats import every_format
+from quantkit.formats import every_format, gptqmodel
 from quantkit.formats.contents import read_contents
 from quantkit.formats.exl3 import GPTQMODEL_TYPES
 from quantkit.model.checkpoint import open_checkpoint
@@ -159,22 +160,31 @@ def test_gptqmodel_runs_our_trellises(peer, rows, tmp_path):
 def test_gptqmodel_gives_our_logits(settings, peer, source, rows, tmp_path):
     variants = [{}, {"group_size": -1 if "format" in settings else 32}, {"rules": [MIXED[1]]}]
     jobs = {tmp_path / f"llama-{number}": (source, each) for number, each in enumerate(variants)}
-    for kind in GPTQMODEL_TYPES:
-        sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 4}
-        sizes |= {"moe_intermediate_size": 256} if "moe" in kind else {}
-        tiny.save_tokenizer(folder := shrink.save(tmp_path / f"{kind}-source", kind, torch.float16, **sizes))
-        jobs[tmp_path / kind] = folder, {"method": "rtn"} if "format" in settings else {"effort": "fast"}
-    for folder, (model, own) in list(jobs.items()):
-        try:
-            assert quantkit.quantize(model, folder, dataset=rows, **settings | own)["engines"]["gptqmodel"]["loads"]
-        except quantkit.QuantkitError as error:
-            print("REFUSED", folder.name, error)
-            del jobs[folder]
+    for kind in gptqmodel.CHECKED:
+        tiny.save_tokenizer(
+            model := shrink.save(tmp_path / f"{kind}-source", kind, torch.float16, num_key_value_heads=4)
+        )
+        jobs[tmp_path / kind] = (
+            model,
+            {"method": "rtn", "group_size": -1} if "format" in settings else {"effort": "fast"},
+        )
+    for folder, (model, own) in jobs.items():
+        assert quantkit.quantize(model, folder, dataset=rows, **settings | own)["engines"]["gptqmodel"]["loads"], folder
     torch.save(ids := tiny.read_rows(rows)[:2], tmp_path / "ids")
     peer("read", tmp_path / "ids", *jobs)
+    misses = {}
     for folder in jobs:
         ours, theirs = quantkit.load(folder, device="cpu", dtype="float32")(ids).logits, torch.load(f"{folder}.logits")
-        print(folder.name, ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median())
+        misses[folder.name] = float(((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median())
+    # ParoQuant runs in float16. In QQQ, one input that rounds the other way changes the rounding of all that follow.
+    assert max(misses.values()) < (0.02 if "format" in settings else 0.007), misses
+    assert "format" not in settings or median(misses.values()) < 1e-5, misses
+    print(misses)
+
+    phi3 = tiny.save(tmp_path / "phi3", "phi3", tokenizer=True)
+    quantkit.quantize(phi3, stopped := tmp_path / "stopped", dataset=rows, **settings | variants[1])
+    with pytest.raises(AssertionError, match=gptqmodel.STOP):
+        peer("open", stopped)
 
 
 @pytest.mark.parametrize("kind", ["phi3", "mixtral"])

@@ -2,8 +2,8 @@
 
 from quantkit.engines import transformers
 from quantkit.engines.verdict import Verdict
+from quantkit.formats import gptqmodel
 from quantkit.formats.declaration import Declaration
-from quantkit.formats.exl3 import suits_gptqmodel
 from quantkit.formats.format import Format
 
 FORMATS = ("gguf", "bitsandbytes", "qqq", "paroquant")
@@ -23,4 +23,5 @@ def verdicts(declaration: Declaration, format: Format) -> dict[str, Verdict]:
         return {name: Verdict(False, reason, for_tables=True) for name in without_readers()}
     if format.name == "bitsandbytes":
         return without_readers() | {"transformers": transformers.verdict(declaration, format), "sglang": Verdict(None)}
-    return without_readers() | {"gptqmodel": Verdict(suits_gptqmodel(declaration) or None)}
+    unchecked = Verdict(False, "it leaves Linears of some architectures unfilled, and this one is not known to be safe")
+    return without_readers() | {"gptqmodel": Verdict(True) if gptqmodel.is_checked(declaration) else unchecked}

@@ -72,7 +72,7 @@ def _described(entry: Entry) -> Config:
     return {"shape": list(entry.shape), "n_bytes": entry.nbytes} | types
 
 
-def suits_gptqmodel(declaration: Declaration) -> bool:
+def _suits_gptqmodel(declaration: Declaration) -> bool:
     """It leaves a Linear unfilled, and only warns, if it has another name for it. Without its file it stops."""
     names, kind = declaration.model.names, declaration.model.module.config.model_type
     return kind in GPTQMODEL_TYPES and all(name == key for name, key in names.stored.items())
@@ -129,7 +129,7 @@ class Exl3(Format):
         # GPTQModel would take the version for the name of a format, and it refuses more than 8 bits for a head.
         refused = ["version"] + ["head_bits"] * (config.get("head_bits") == DENSE)
         theirs = {key: value for key, value in whole.items() if key not in refused}
-        return {SIDE_FILE: whole} | ({GPTQMODEL_FILE: theirs} if suits_gptqmodel(declaration) else {})
+        return {SIDE_FILE: whole} | ({GPTQMODEL_FILE: theirs} if _suits_gptqmodel(declaration) else {})
 
     def _storage(self, key: str, codec: Codec, shape: Shape, declaration: Declaration) -> Config:
         layout, grid = codec.layout(shape), codec.grid

@@ -115,14 +115,6 @@ def _words(grid: Grid) -> Config:
     return {"bits": grid.bits, "group_size": size, "sym": grid.symmetric, "desc_act": grid.shuffled}
 
 
-def for_gptqmodel(method: str, declaration: Declaration) -> Config:
-    """The config of a format that has one grid, and no other reader."""
-    (grid,) = declaration.targets
-    in_layers = (name for name in declaration.skipped if re.search(r"\.\d+\.", name))
-    dynamic: Config = {f"-:{re.escape(name)}$": {} for name in in_layers}
-    return {"quant_method": method, "checkpoint_format": method, **_words(grid), "lm_head": False, "dynamic": dynamic}
-
-
 class Gptq(Format):
     methods, mixes, half_scales = ("gptq", "auto-round"), True, True
 

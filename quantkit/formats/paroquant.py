@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.formats import gptqmodel
 from quantkit.formats.codec import Codec, Linear, Shape
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Config, Format, Unreadable, modules_with
-from quantkit.formats.gptq import CODES, AwqCodec, for_gptqmodel
+from quantkit.formats.gptq import CODES, AwqCodec
 from quantkit.grids import Grid
 from quantkit.model.shards import Entry, require_finite
 from quantkit.schemes import PAROQUANT
@@ -60,7 +61,7 @@ class ParoQuant(Format):
 
     def config(self, declaration: Declaration) -> Config:
         (grid,) = declaration.targets
-        return for_gptqmodel(self.name, declaration) | {"krot": grid.rounds}
+        return gptqmodel.config(self.name, declaration) | {"krot": grid.rounds}
 
     def read(self, declared: Config, tensors: Mapping[str, Entry]) -> Iterator[tuple[str, Codec]]:
         if declared["bits"] != 4 or declared["group_size"] < 2:

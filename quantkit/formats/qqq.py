@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from quantkit.formats import gptqmodel
 from quantkit.formats.codec import Codec, Linear, Shape, pack
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Config, Format, Unreadable, modules_with
-from quantkit.formats.gptq import for_gptqmodel
 from quantkit.grids import Grid, Quantized
 from quantkit.kernels.twins import unpack
 from quantkit.model.shards import Entry
@@ -118,7 +118,7 @@ class Qqq(Format):
         return None
 
     def config(self, declaration: Declaration) -> Config:
-        return for_gptqmodel(self.name, declaration)
+        return gptqmodel.config(self.name, declaration)
 
     def read(self, declared: Config, tensors: Mapping[str, Entry]) -> Iterator[tuple[str, Codec]]:
         if declared["bits"] != 4:

@@ -62,9 +62,12 @@ def balanced(tree: LayerTree, original: Tensors, quantized: Tensors) -> Tensors:
 
 
 def _factors(absorber: Absorber, columns: int, original: Tensors, quantized: Tensors) -> Tensor:
-    """`[1, K]`. A norm's weights give them exactly, and a Linear's rows by least squares."""
+    """`[1, K]`. A norm's weights give them exactly, as does a bias that is not 0, and a Linear's rows by least squares."""
     weights = [tensors[f"{absorber.module}.weight"] for tensors in (original, quantized)]
     channels = absorber.channels(columns, weights[0].device)
     before, after = ((weight[channels].float() + absorber.offset).view(len(channels), -1) for weight in weights)
     ratios = before.square().sum(1) / (before * after).sum(1)
+    if absorber.kind == "rows" and (name := f"{absorber.module}.bias") in original:
+        exact = original[name][channels].float() / quantized[name][channels].float()
+        ratios = torch.where((exact / ratios - 1).abs() < 0.5, exact, ratios)
     return absorber.spread(torch.where((ratios > 1 / MOST_FACTOR) & (ratios < MOST_FACTOR), ratios, 1.0))[None]
