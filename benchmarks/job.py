@@ -27,12 +27,16 @@ OURS: dict[str, dict[str, Any]] = {
     "balanced-rotate": {"effort": "balanced", "rotate": True},
     "best": {"effort": "best"},
     "best-rotate": {"effort": "best", "rotate": True},
+    "paroquant": {"method": "paroquant"},
+    "qqq": {"format": "qqq", "scheme": "w4a8", "group_size": None},
+    "eora": {"adapter_rank": 32},
     "mixed": {},
     "mixed-transformers": {"engine": "transformers"},
     "exl3-fast": {"method": "exl3", "effort": "fast"},
     "exl3": {"method": "exl3"},
     "exl3-best": {"method": "exl3", "effort": "best"},
 }
+WEIGHTS = (".safetensors", ".gguf")
 GROUPED = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8")
 PRESETS = {"fp8": "FP8_DYNAMIC", "fp8-tensor": "FP8", "fp8-block": "FP8_BLOCK"}  # llm-compressor's; others are alike
 
@@ -48,7 +52,7 @@ def quantkit_job(options: argparse.Namespace) -> Job:
             grid = {"bits": int(options.scheme[1]), "head_bits": 16}
         if options.scheme == "fp8-tensor":  # as in llm-compressor's preset
             grid["activations"] = "static"
-        quantize(model, output, dataset=options.rows, samples=len(ids), **grid, **OURS[options.job])
+        quantize(model, output, dataset=options.rows, samples=len(ids), **grid | OURS[options.job])
 
     return run
 
@@ -109,11 +113,28 @@ def model_free_job(options: argparse.Namespace) -> Job:
 
 def gptqmodel_job(options: argparse.Namespace) -> Job:
     from gptqmodel import GPTQModel, QuantizeConfig
+    from gptqmodel.adapter.adapter import Lora
 
     def run(model: Path, output: Path, ids: list[list[int]]) -> None:
-        loaded = GPTQModel.load(str(model), QuantizeConfig(bits=int(options.scheme[1]), group_size=options.group_size))
+        settings = {"bits": int(options.scheme[1]), "group_size": options.group_size}
+        if (kind := options.job.partition("-")[2]) == "eora":
+            settings["adapter"] = Lora(path=str(output / "eora"), rank=32)
+        elif kind:
+            settings |= {"quant_method": kind, "format": kind}
+        loaded = GPTQModel.load(str(model), QuantizeConfig(**settings))
         loaded.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids])
         loaded.save(str(output))
+
+    return run
+
+
+def bitsandbytes_job(options: argparse.Namespace) -> Job:
+    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+    def run(model: Path, output: Path, ids: list[list[int]]) -> None:
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        AutoModelForCausalLM.from_pretrained(model, quantization_config=config).save_pretrained(output)
+        AutoTokenizer.from_pretrained(model).save_pretrained(output)
 
     return run
 
@@ -167,7 +188,8 @@ PEERS = {
     **{f"llm-compressor-{recipe}": llmcompressor_job for recipe in ("rtn", "gptq", "gptq-mse", "smoothquant", "awq")},
     "llm-compressor-model-free": model_free_job,
     "copy": lambda _: lambda model, output, ids: shutil.copytree(model, output),
-    "gptqmodel": gptqmodel_job,
+    **{f"gptqmodel{kind}": gptqmodel_job for kind in ("", "-eora", "-paroquant", "-qqq")},
+    "bitsandbytes": bitsandbytes_job,
     "auto-round": autoround_job,
     "exllamav3": exllama_job,
 }
@@ -205,7 +227,7 @@ def main() -> None:
             result[f"{key}seconds"] = time.perf_counter() - began
             if key:
                 shutil.rmtree(options.output)
-    result["bytes"] = sum(path.stat().st_size for path in options.output.rglob("*.safetensors"))
+    result["bytes"] = sum(path.stat().st_size for path in options.output.rglob("*") if path.suffix in WEIGHTS)
     # The peak resident set. getrusage would count the parent's too.
     result["host_gib"] = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
     if gpu:

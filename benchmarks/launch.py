@@ -12,7 +12,7 @@ from job import OURS, PEERS
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("work", type=Path, help="a scratch folder, which also collects the results")
-    ours = [job for job, settings in OURS.items() if settings.get("method") not in ("fp8", "exl3")]
+    ours = [job for job, settings in OURS.items() if settings.get("method") not in ("fp8", "exl3") and job != "qqq"]
     usual = [*ours, "llm-compressor-gptq", "llm-compressor-awq", "auto-round"]
     parser.add_argument("--jobs", nargs="+", choices=[*OURS, *PEERS], default=usual)
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")

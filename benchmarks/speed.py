@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from launch import add_common_arguments, launch, record
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 128256
@@ -32,8 +32,12 @@ def make_model(work: Path, kind: str, layers: int, **changes: Any) -> Path:
         config = AutoConfig.for_model(kind, **sizes | SHAPES[kind] | changes)
         with torch.device("cuda"):
             AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="5GB")
-        words = {"<unk>": 0} | {f"w{number}": number for number in range(1, VOCABULARY)}
-        tokenizer = Tokenizer(models.WordLevel(words, "<unk>"))  # the peers want one, even for token ids
+        words = ["<unk>", "w", "1", *(f"w{number}" for number in range(1, VOCABULARY - 2))]
+        # The peers and GGUF want one, even for token ids.
+        tokenizer = Tokenizer(
+            models.BPE({word: place for place, word in enumerate(words)}, [("w", "1")], unk_token="<unk>")
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<unk>").save_pretrained(folder)
         torch.cuda.empty_cache()
     return folder

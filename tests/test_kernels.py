@@ -6,6 +6,7 @@ import pytest
 import torch
 from numpy.lib import NumpyVersion
 
+from quantkit.ggml import TYPES
 from quantkit.grids import Grid
 from quantkit.kernels import twins
 from quantkit.schemes import named
@@ -37,6 +38,7 @@ def test_gram(tokens, width):
 
 
 FLOATS = [named(scheme, "none") for scheme in ("nvfp4", "mxfp4", "mxfp8")]
+NAMED = [TYPES["q5_1"], TYPES["q8_0"], named("nf4", "none")]
 GRIDS = [
     Grid(bits, size, symmetric, True) for bits, size in ((4, 128), (2, 32), (8, 24)) for symmetric in (True, False)
 ]
@@ -48,7 +50,7 @@ def same_codes(first, second):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("grid", [*GRIDS, *FLOATS, named("fp8", "none")])
+@pytest.mark.parametrize("grid", [*GRIDS, *FLOATS, *NAMED, named("fp8", "none")])
 def test_rounding(grid, dtype):
     weight = (torch.randn(2, 3, 1152) * torch.randn(1152).mul(3).exp()).clamp(-6e4, 6e4).to(dtype)
     scales, zeros = (None if each is None else each[0] for each in grid.candidates(weight, [0.7]))
@@ -56,7 +58,7 @@ def test_rounding(grid, dtype):
     assert same_codes(gpu.nearest_codes(*moved(weight, scales, zeros), grid.levels), expected)
 
 
-@pytest.mark.parametrize("grid", [*GRIDS, *LONG, *FLOATS])
+@pytest.mark.parametrize("grid", [*GRIDS, *LONG, *FLOATS, *NAMED])
 def test_scale_search(grid):
     columns = 3 * grid.group_size if grid.group_size else 5000
     weight, importance = torch.randn(2, 37 if grid.group_size else 3, columns), torch.rand(2, columns)
@@ -71,13 +73,14 @@ def test_scale_search(grid):
         torch.testing.assert_close(*(each.dequantize() for each in decoded))
 
 
-@pytest.mark.parametrize("grid", [*GRIDS, *FLOATS[1:]])
+@pytest.mark.parametrize("grid", [*GRIDS, *FLOATS[1:], *NAMED])
 @pytest.mark.parametrize(("columns", "rows"), [(72, 19), (7, 1), *[(40, 8200)] * (DEVICE == "cuda")])
 def test_sweep(grid, columns, rows):
     weight, carry = torch.randn(2, columns + 5, rows), torch.randn(2, columns, rows) / 10
     feedback = torch.randn(2, columns + 5, columns + 5) / 10
     scales = torch.randn(2, 3, rows).sign() * (1 + torch.rand(2, 3, rows)) / grid.levels.high
     zeros = None if grid.symmetric else torch.randint(*map(int, grid.levels[:2]), (2, 3, rows)).float()
+    zeros = zeros + torch.rand_like(zeros) if grid.offsets else zeros
     codes = torch.full(weight.shape, 99, dtype=torch.int8).view(grid.levels.dtype)
     inputs = (weight, carry, feedback, torch.randint(3, (2, columns + 5)), scales, zeros, codes)
     theirs = moved(*inputs)

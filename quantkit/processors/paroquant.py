@@ -17,10 +17,9 @@ from quantkit.processors.gptq import gptq
 from quantkit.processors.statistics import diagonal, sample_step
 from quantkit.turns import Turns, by_group
 
-STEPS = {"fast": 20, "balanced": 60, "best": 120}
-ANGLE_RATE, SCALE_RATE = 0.1, 0.05
+STEPS = {"fast": 20, "balanced": 60, "best": 150}
+ANGLE_RATE, SCALE_RATE = 0.25, 0.05
 MOST_ROWS = 4096
-START = 0.0
 
 
 def paroquant(problem: Problem, effort: str | None) -> Solution:
@@ -52,7 +51,9 @@ def _learned(problem: Problem, weight: Tensor, effort: str) -> Turns:
     del root, blocks
 
     pairs = _butterflies(energy, size, problem.grid.rounds)
-    angles = torch.full_like(pairs[..., ::2], START, dtype=torch.float32)
+    angles = torch.full_like(
+        pairs[..., ::2], torch.pi / 4, dtype=torch.float32
+    )  # which mixes as a Hadamard matrix does
     optimizer = torch.optim.Adam(
         [{"params": [angles], "lr": ANGLE_RATE}, {"params": [logs], "lr": SCALE_RATE}], betas=(0.9, 0.99)
     )
