@@ -24,6 +24,10 @@ BY_BITS = {4: "q4_k_m", 5: "q5_k_m", 6: "q6_k", 8: "q8_0"}
 _FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}  # as llama-quantize has them
 
 
+def block_length(grid: Grid) -> int:
+    return SUPERBLOCK if grid.multiples else BLOCK
+
+
 def in_layer(scheme: str, linear: str, layer: int, layers: int, experts: int) -> str:
     """The type that llama-quantize gives a Linear of a model with this many layers, and experts in each."""
     if scheme not in MIXES:

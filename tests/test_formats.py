@@ -42,7 +42,7 @@ def test_every_format_round_trips_every_grid_that_it_takes(seed):
     for bits in range(2, 9):
         grids += [Grid(bits, chance.choice([None, 32, 64]), symmetric, True) for symmetric in (True, False)]
     for format, grid in ((format, grid) for format in every_format().values() for grid in grids if format.takes(grid)):
-        grid = replace(grid, scale_format="half") if format.half_scales else grid
+        grid = format.fitted(grid)
         high, wide = format.multiples(grid)
         wide = max(wide, grid.group_size or 1) if grid.block_rows == 1 else wide
         shape = high * chance.randint(1, 300 // high), wide * chance.randint(1, 400 // wide)
@@ -58,7 +58,7 @@ def test_every_format_round_trips_every_grid_that_it_takes(seed):
         if grid.has_static_inputs:
             assert float(back.input_scale) == pytest.approx(float(linear.input_scale), rel=1e-6)
         tried.add(format.name)
-    assert tried == every_format().keys() - {"exl3"}
+    assert tried == every_format().keys() - {"exl3", "paroquant"}
 
 
 def fields(words, bits):

@@ -17,7 +17,6 @@ from quantkit.schemes import PER_CHANNEL, name_of
 
 CODES, GROUP = "B", 128
 MULTIPLES = 16  # of the 8-bit step. With whole ones, widening rounds nothing
-_TILES = ((64, 256), (128, 64), (64, 128))  # of the kernel: inputs and outputs
 _INPUTS = Grid(8, None, balanced_levels=True)
 
 
@@ -104,6 +103,9 @@ class Qqq(Format):
         plain = bool(rounds) and name_of(grid) == "w4a8" and grid.symmetric and grid.block_rows == 1
         return plain and (grid.group_size, grid.multiples) in ((None, 0), (GROUP, MULTIPLES))
 
+    def multiples(self, grid: Grid) -> tuple[int, int]:
+        return 64, 64
+
     def codec(self, grid: Grid) -> Codec:
         return Tiles(grid, grouped=bool(grid.group_size))
 
@@ -111,7 +113,7 @@ class Qqq(Format):
         if reason := super().objection(declaration):
             return reason
         for key, (rows, columns) in declaration.shapes.items():
-            if all(columns % across or rows % down for across, down in _TILES):
+            if rows % 128 and columns % 128:
                 return f"the {rows} x {columns} of {key}: it takes multiples of 128 x 64 or of 64 x 128"
             if columns == declaration.grids[key].group_size:  # its reader takes that for a scale for each channel
                 return f"the one group of {key}. Add --group-size -1"

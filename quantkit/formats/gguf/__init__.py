@@ -20,6 +20,9 @@ class Gguf(Format):
     def takes(self, grid: Grid) -> bool:
         return grid.name in ggml.TYPES
 
+    def multiples(self, grid: Grid) -> tuple[int, int]:
+        return 1, ggml.block_length(grid)
+
     def codec(self, grid: Grid) -> Codec:
         return Blocks(grid, codes=f"{BLOCKS}{grid.name}", scale=f"{BLOCKS}{grid.name}")
 

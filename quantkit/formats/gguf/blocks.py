@@ -58,7 +58,7 @@ class Blocks(Codec):
 
     @property
     def _length(self) -> int:
-        return ggml.SUPERBLOCK if self.grid.multiples else ggml.BLOCK
+        return ggml.block_length(self.grid)
 
     def shape(self, entry: Callable[[str], Entry]) -> Shape:
         rows, size = entry(self.codes).shape
