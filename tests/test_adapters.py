@@ -8,7 +8,6 @@ import reader
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CompressedTensorsConfig
 from typer.testing import CliRunner
 
 import quantkit
@@ -23,12 +22,10 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 
 
 def with_peft(adapter):
-    """PEFT wants a Linear of compressed-tensors decoded first."""
+    """PEFT wants a Linear of compressed-tensors decoded, which the first forward does."""
 
     def load(folder):
-        if "bitsandbytes" in (folder / "config.json").read_text():
-            return peft.PeftModel.from_pretrained(reader.load(folder, device_map="cpu"), adapter)
-        base = reader.load(folder, quantization_config=CompressedTensorsConfig(dequantize=True))
+        reader.logits(base := reader.load(folder, device_map="cpu"), torch.zeros(1, 1, dtype=torch.int64))
         return peft.PeftModel.from_pretrained(base, adapter)
 
     return load
@@ -59,7 +56,7 @@ def test_peft_eval_load_and_generate_apply_it(adapted, llama, rows):
     ids = tiny.read_rows(rows)
     theirs = reader.logits(with_peft(adapted / OWN)(adapted), ids)
     ours, without = (quantkit.load(adapted, adapter=each, device="cpu", dtype="float32") for each in (None, "none"))
-    assert reader.divergence(reader.logits(ours, ids), theirs).mean() < 1e-5  # it decodes to bfloat16
+    assert reader.divergence(reader.logits(ours, ids), theirs).mean() < 1e-5
     torch.testing.assert_close(reader.logits(without, ids), tiny.their_logits(adapted, ids), atol=1e-3, rtol=0)
     answers = [
         quantkit.generate(adapted, "Hello", adapter=each, temperature=0, max_tokens=24) for each in (None, "none")
@@ -94,6 +91,7 @@ def test_a_full_rank_gives_back_the_original(case, rows, tmp_path, out):
     [
         ("llama", {}, {"bits": 3, "rotate": True, "rules": [{"match": "mlp", "layers": 0, "skip": True}]}),
         ("qwen3_moe", EXPERTS, {"bits": 3}),
+        ("llama", {}, {"bits": 3, "rules": [{"match": "down_proj", "bits": 5}]}),
         ("llama", {}, {"scheme": "w4a8", "method": "rtn"}),
         ("llama", {}, {"scheme": "nf4"}),
     ],
@@ -134,6 +132,12 @@ def test_it_follows_its_codes_and_no_others(adapted, llama, rows, tmp_path, out)
             quantkit.load(other, adapter=adapted / OWN)
     quantkit.quantize(llama, shutil.copytree(adapted, again := tmp_path / "again"), method="rtn", force=True)
     assert not (again / OWN).exists()
+
+
+def test_it_runs_in_the_models_type_on_the_usual_device(adapted, rows):
+    model, ids = quantkit.load(adapted), tiny.read_rows(rows)
+    exact = reader.logits(quantkit.load(adapted, device="cpu", dtype="float32"), ids)
+    assert reader.divergence(reader.logits(model, ids.to(model.device)).cpu(), exact).mean() < 3e-4
 
 
 def test_any_plain_lora_is_applied(llama, rows, tmp_path):

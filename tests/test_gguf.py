@@ -107,6 +107,19 @@ def test_llama_cpp_runs_each_architecture(name, llama_cpp, rows, tmp_path, out):
     assert quantkit.evaluate(out, source, dataset=rows)["kl"] < 2e-3
 
 
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "gemma3"])
+def test_load_and_convert_read_the_file(name, rows, tmp_path, out):
+    source, ids = (
+        save(tmp_path / "source", MODELS[name][0], **MODELS[name][1] | WIDE | {"query_pre_attn_scalar": 64}),
+        tiny.read_rows(rows),
+    )
+    quantkit.quantize(source, out, scheme="q6_k", method="rtn")
+    quantkit.convert(out, dense := tmp_path / "dense", format="dense")
+    model, theirs = quantkit.load(out), tiny.their_logits(dense, ids)
+    assert reader.divergence(reader.logits(model, ids.to(model.device)).cpu(), theirs).median() < 5e-4
+    assert reader.divergence(theirs, tiny.their_logits(source, ids)).median() < 5e-3
+
+
 @pytest.mark.parametrize("scheme", ["q4_0", "q4_k_m", "q5_k_m"])
 def test_llama_cpp_gives_our_logits(scheme, llama_cpp, rows, tmp_path, out):
     source = save(tmp_path / "source", **WIDE, intermediate_size=288)

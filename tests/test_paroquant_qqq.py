@@ -75,7 +75,11 @@ def test_qqq_groups_with_any_scales_are_read_as_the_kernel_widens_them(tmp_path,
 @pytest.mark.parametrize(
     ("changes", "settings", "message"),
     [
-        ({"hidden_size": 192, "head_dim": 48, "num_key_value_heads": 4}, {"format": "qqq"}, "multiples of 128 x 64 or of 64 x 128"),
+        (
+            {"hidden_size": 192, "head_dim": 48, "num_key_value_heads": 4},
+            {"format": "qqq"},
+            "multiples of 128 x 64 or of 64 x 128",
+        ),
         ({}, {"format": "qqq"}, "Add --group-size -1"),
         ({}, {"format": "qqq", "scheme": "w8a8"}, "it takes w4a8"),
         ({}, {"method": "paroquant", "bits": 3}, "only symmetric w4a16"),

@@ -170,6 +170,7 @@ def _summarize(report: dict[str, Any]) -> None:
     if adapter := report["adapter"]:
         size = display.size(adapter["bytes"])
         facts.append(("Adapter", f"{adapter['folder']}, {size}; mean error {errors(report['modules'])}"))
+        facts.append(("", "quantkit applies it by itself. Other loaders need it named, as a PEFT adapter"))
     if report["file"]:
         facts.append(("Run with", shlex.join(["llama-cli", "-m", str(Path(report["output"], report["file"]))])))
     elif report["engines"]["transformers"]["loads"]:

@@ -1,6 +1,7 @@
 """A model's tensors under llama.cpp's names and in its layouts, and a GGUF file's under those of transformers."""
 
 import re
+import struct
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -92,21 +93,38 @@ def for_file(tensors: dict[str, Entry], dialect: Dialect) -> dict[str, tuple[str
     return result
 
 
+def _reader(path: Path) -> Any:
+    from gguf import GGUFReader, GGUFValueType
+
+    class Reader(GGUFReader):
+        """Steps over arrays. The library would take ten seconds to make objects of a large vocabulary."""
+
+        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+            if raw_type != GGUFValueType.ARRAY:
+                return super()._get_field_parts(orig_offs, raw_type)
+            kind, count = struct.unpack_from("<IQ", raw := self.data.data, orig_offs)
+            end = orig_offs + 12
+            for _ in range(count if kind == GGUFValueType.STRING else 0):
+                end += 8 + struct.unpack_from("<Q", raw, end)[0]
+            end += 0 if kind == GGUFValueType.STRING else count * super()._get_field_parts(end, kind)[0]
+            return end - orig_offs, [], [], []
+
+    return Reader(path)
+
+
 def list_file(path: Path) -> dict[str, Entry]:
     """The inverse of `for_file`, for a file that quantkit wrote."""
     extras.require("gguf", "A GGUF file")
-    from gguf import GGUFReader
-
     if not path.is_file():
         raise QuantkitError(f"The file {path} is missing. Download or copy the model again.")
     try:
-        reader = GGUFReader(path)
+        reader = _reader(path)
         architecture = reader.fields["general.architecture"].contents()
         dialect = Dialect(architecture, reader.fields[f"{architecture}.attention.key_length"].contents())
         names = {theirs: ours for ours, theirs in dialect.names.items()}
         listed = (each for each in reader.tensors if each.name != "rope_freqs.weight")
         return {key: entry for each in listed for key, entry in _entries(path, each, dialect, names).items()}
-    except (IndexError, KeyError, ValueError) as error:
+    except (IndexError, KeyError, ValueError, struct.error) as error:
         raise QuantkitError(f"{path} is truncated or damaged ({gist(error)}). Download or copy it again.") from None
 
 

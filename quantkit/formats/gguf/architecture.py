@@ -31,9 +31,10 @@ class Architecture:
 def language_model(model: StreamedModel) -> tuple[Checkpoint, list[str]]:
     """The checkpoint without towers and other tensors that llama.cpp has no place for, and a note on those."""
     source, kind = model.checkpoint, model.module.config.model_type
-    if kind not in ARCHITECTURES or model.config.model_type not in ARCHITECTURES or "auto_map" in source.config:
+    remote = model.trust_remote_code and "auto_map" in source.config
+    if kind not in ARCHITECTURES or model.config.model_type not in ARCHITECTURES or remote:
         raise UnsupportedModel(
-            f"The format gguf cannot hold {kind}{' with code of its own' * (kind in ARCHITECTURES)}. "
+            f"The format gguf cannot hold {kind}{' with code of its own' * remote}. "
             f"It takes {', '.join(ARCHITECTURES)}. Use another --format."
         )
     keys, config = {key: key for keys in model.names.sources.values() for key in keys}, source.config
