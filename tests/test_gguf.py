@@ -37,17 +37,22 @@ def rope(kind, **settings):
 
 
 SCALED = {"factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 = rope("llama3", **SCALED, low_freq_factor=1.0, high_freq_factor=4.0)
+TWO_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
 MODELS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama3": ("llama", {"tie_word_embeddings": True, "head_dim": 64} | rope("llama3", **SCALED, low_freq_factor=1.0, high_freq_factor=4.0)),
+    "llama3": ("llama", {"tie_word_embeddings": True, "head_dim": 64} | LLAMA3),
     "mistral": ("mistral", {"sliding_window": 128}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen2": ("qwen2", rope("yarn", **SCALED)),
     "qwen2_moe": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 96}),
     "qwen3": ("qwen3", {"head_dim": 64}),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
-    "gemma3": ("gemma3_text", GEMMA | {"final_logit_softcapping": 3.0, "rope_parameters": {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4}, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}}),
-}  # fmt: skip
+    "gemma3": ("gemma3_text", GEMMA | {"final_logit_softcapping": 3.0, "rope_parameters": TWO_ROPES}),
+}
 
 
 @pytest.fixture(scope="session")

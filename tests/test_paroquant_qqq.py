@@ -47,6 +47,13 @@ def test_a_resumed_run_is_the_same_and_loads(settings, rows, tmp_path, out):
     ids, ours = tiny.read_rows(rows), quantkit.evaluate(out, source, dataset=rows)
     loaded = reader.logits(quantkit.load(out, device="cpu", dtype="float32"), ids)
     assert float(reader.divergence(loaded, tiny.their_logits(source, ids)).mean()) == pytest.approx(ours["kl"], rel=0.1)
+    model = quantkit.load(out)
+    assert reader.divergence(reader.logits(model, ids.to(model.device)).cpu(), loaded).median() < 1e-3
+    query = model.model.layers[0].self_attn.q_proj
+    assert hasattr(query, "packed")
+    torch.testing.assert_close(
+        query.weight.float().cpu(), tiny.decoded(out)["model.layers.0.self_attn.q_proj.weight"], atol=3e-3, rtol=0
+    )
     assert ours["kl"] < 0.05 and ours["bytes"] == report["output_bytes"]
     with pytest.raises(Exception, match="would-load-this-model-wrongly"):
         reader.load(out)

@@ -62,7 +62,7 @@ def balanced(tree: LayerTree, original: Tensors, quantized: Tensors) -> Tensors:
 
 
 def _factors(absorber: Absorber, columns: int, original: Tensors, quantized: Tensors) -> Tensor:
-    """`[1, K]`. A norm's weights give them exactly, as does a bias that is not 0, and a Linear's rows by least squares."""
+    """`[1, K]`. A norm's weights or a bias give them exactly, and a Linear's rows by least squares."""
     weights = [tensors[f"{absorber.module}.weight"] for tensors in (original, quantized)]
     channels = absorber.channels(columns, weights[0].device)
     before, after = ((weight[channels].float() + absorber.offset).view(len(channels), -1) for weight in weights)

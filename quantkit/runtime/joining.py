@@ -71,7 +71,7 @@ def _kind(linear: nn.Linear) -> Hashable:
     if not isinstance(linear, PackedLinear):
         return None
     packed = linear.packed
-    if not isinstance(packed, Packed) or packed.order is not None:  # each trellis rotates the input its own way
+    if not isinstance(packed, Packed) or packed.order is not None:  # the others each rotate the input their own way
         return linear
     static = tuple(None if each is None else each.item() for each in (packed.input_scale, packed.input_zero))
     return packed.layout.grid, packed.zeros is None, static

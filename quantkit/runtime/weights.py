@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from quantkit.formats.codec import Linear
 from quantkit.formats.contents import Coded
 from quantkit.grids import Grid, Quantized
 from quantkit.kernels.inference.matrix import Layout
@@ -12,21 +13,21 @@ from quantkit.model.names import Part
 from quantkit.model.stream import StreamedModel
 from quantkit.runtime.packed import Packed
 from quantkit.runtime.trellis import PackedTrellis
+from quantkit.runtime.turned import PackedTurned
 from quantkit.simulation import static_inputs
 from quantkit.trellis import Trellises
 
-AnyPacked = Packed | PackedTrellis
+AnyPacked = Packed | PackedTrellis | PackedTurned
 
 
-def has_kernels(grid: Grid) -> bool:
-    """Those of the others are decoded as they are loaded."""
-    return not (grid.offsets or grid.rounds or grid.levels.table)
+def _runs_packed(grid: Grid, stack: bool) -> bool:
+    """Other weights are decoded as they are loaded."""
+    return not (grid.offsets or grid.levels.table or (grid.rounds and stack))
 
 
-def _adjacent(coded: Coded, model: StreamedModel) -> tuple[Quantized, Tensor | None]:
+def _adjacent(coded: Coded, linear: Linear, model: StreamedModel) -> tuple[Quantized, Tensor | None]:
     """The weight, with the columns of each group side by side, and the order that this takes if they were shuffled."""
-    linear, (rows, columns) = coded.read(model.device), coded.shape[-2:]
-    weight, grid = linear.weight, coded.codec.grid
+    weight, grid, (rows, columns) = linear.weight, coded.codec.grid, coded.shape[-2:]
     if linear.groups is None:
         return Quantized.combine(lambda tensor: tensor.flatten(0, -2), weight), None
     groups, order = linear.groups.sort(stable=True)
@@ -38,7 +39,7 @@ def _adjacent(coded: Coded, model: StreamedModel) -> tuple[Quantized, Tensor | N
 
 def whole(coded: Coded, model: StreamedModel, count: int) -> AnyPacked | None:
     """One Linear on disk, which holds `count` matrices. None if they cannot be told apart."""
-    if not has_kernels(coded.codec.grid):
+    if not _runs_packed(coded.codec.grid, count > 1):
         return None
     if coded.codec.grid.codebook:
         return (
@@ -46,23 +47,24 @@ def whole(coded: Coded, model: StreamedModel, count: int) -> AnyPacked | None:
             if count == 1
             else None
         )
-    weight, order = _adjacent(coded, model)
+    weight, order = _adjacent(coded, linear := coded.read(model.device), model)
     layout = Layout(coded.codec.grid, len(weight.codes) // count, coded.shape[-1], count)
     order = None if order is None else order.repeat(count, 1)
-    return Packed(weight, layout, model.dtype, order, *static_inputs([coded], model.device))
+    packed = Packed(weight, layout, model.dtype, order, *static_inputs([coded], model.device))
+    return PackedTurned(packed, linear.turns) if linear.turns else packed
 
 
 def stacked(parts: dict[Part, Coded], model: StreamedModel, count: int, rows: int, columns: int) -> AnyPacked | None:
     """Experts that are stored one by one. None unless they have one grid, and each one order of its columns."""
     grids = {coded.codec.grid for coded in parts.values()}
-    if len(grids) > 1 or not all(map(has_kernels, grids)):
+    if len(grids) > 1 or not _runs_packed(next(iter(grids)), stack=True):
         return None
     if next(iter(grids)).codebook:
         linears = ((part.rows, coded.read(model.device).weight) for part, coded in parts.items())
         return PackedTrellis(Trellises.of(linears), model.dtype)
     stack, orders = None, dict[int, Tensor | None]()
     for part, coded in parts.items():
-        weight, order = _adjacent(coded, model)
+        weight, order = _adjacent(coded, coded.read(model.device), model)
         if (known := orders.setdefault(part.matrix, order)) is not order and not _equal(known, order):
             return None
         stack = stack or weight.empty_stack(count, rows)
