@@ -66,6 +66,10 @@ def convert(
         contents = read_contents(engines.unguarded(source), trust_remote_code)
         if not (contents.format and contents.linears):
             raise QuantkitError(f"{source.name} is not quantized. To quantize it, use `quantkit quantize`.")
+        if "gguf" in (options.format, contents.format.name) and options.format != "dense":
+            raise QuantkitError(
+                "Only `quantize` writes GGUF, and its blocks fit no other container. Use --format dense."
+            )
         if options.format == "dense":
             move = _to_dense(contents, target, trust_remote_code)
         else:

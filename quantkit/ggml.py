@@ -28,6 +28,10 @@ def block_length(grid: Grid) -> int:
     return SUPERBLOCK if grid.multiples else BLOCK
 
 
+def usual_type(scheme: str) -> str:
+    return MIXES.get(scheme, scheme)
+
+
 def in_layer(scheme: str, linear: str, layer: int, layers: int, experts: int) -> str:
     """The type that llama-quantize gives a Linear of a model with this many layers, and experts in each."""
     if scheme not in MIXES:
@@ -45,7 +49,7 @@ def in_layer(scheme: str, linear: str, layer: int, layers: int, experts: int) ->
 
 def at_end(scheme: str, head: bool) -> str:
     """The type of the head, or of a table of tokens that is not tied to it."""
-    return "q6_k" if head and scheme != "q8_0" else MIXES.get(scheme, scheme)
+    return "q6_k" if head and scheme != "q8_0" else usual_type(scheme)
 
 
 def fitting(name: str, columns: int) -> str | None:

@@ -19,7 +19,7 @@ from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree, with_seconds
 from quantkit.processors import Treatment
 from quantkit.recipe import SPAN, Recipe, Rule
-from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, choices, chooses_group_size, name_of
+from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, SCHEMES, choices, chooses_group_size, name_of
 from quantkit.schemes import settings as settings_of
 
 SKIPPED = "skipped by a rule"
@@ -78,6 +78,8 @@ def _settle_types(
     experts, misfits = max((block.count for block in model.experts.values()), default=0), Counter[tuple[str, Any]]()
     for key in [key for key in widths if settings[key]["scheme"] in (*ggml.TYPES, *ggml.MIXES)]:
         (index, name), own = places[key], settings[key]
+        if own["bits"] != SCHEMES[own["scheme"]][0].bits and own["bits"] in ggml.BY_BITS:  # a rule gave only those
+            own["scheme"] = ggml.usual_type(ggml.BY_BITS[own["bits"]])
         choices(own, torch.float16)  # before its mistakes are overwritten
         wanted = ggml.in_layer(own["scheme"], name, index, len(model.layers), experts)
         if (fitting := ggml.fitting(wanted, widths[key])) != wanted:

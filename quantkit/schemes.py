@@ -38,7 +38,7 @@ SCHEMES: dict[str | None, tuple[Grid, dict[str, Grid | None]]] = {
     "nvfp4": (_NVFP4, {"static": replace(_NVFP4, static=True), "none": None}),
     TRELLIS: (Grid(4, None, dtype=torch.float16, codebook="mul1"), {"none": None}),
     "nf4": (Grid(4, 64, name="nf4"), {"none": None}),
-    **{name: (ggml.TYPES[ggml.MIXES.get(name, name)], {"none": None}) for name in (*ggml.TYPES, *ggml.MIXES)},
+    **{name: (ggml.TYPES[ggml.usual_type(name)], {"none": None}) for name in (*ggml.TYPES, *ggml.MIXES)},
 }
 
 

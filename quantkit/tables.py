@@ -19,7 +19,7 @@ from quantkit.model.ends import End, ends_of, share_weight, untied, untied_copie
 from quantkit.model.shards import Entry, in_shards
 from quantkit.model.stream import StreamedModel
 from quantkit.recipe import TableOptions
-from quantkit.schemes import ENGINE_GROUPS, PER_CHANNEL, TRELLIS, named, settings
+from quantkit.schemes import ENGINE_GROUPS, PAROQUANT, PER_CHANNEL, TRELLIS, named, settings
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def gguf_tables(
 
     def grid_of(served: tuple[End, ...]) -> Grid | None:
         last = served[-1]
-        wanted = ggml.at_end(ggml.BY_BITS[options.bits], False) if asked else ggml.at_end(scheme, last.part == "output")
+        wanted = ggml.usual_type(ggml.BY_BITS[options.bits]) if asked else ggml.at_end(scheme, last.part == "output")
         if (fitting := ggml.fitting(wanted, last.weight.shape[1])) != wanted:
             notes.append(ggml.misfit_note(f"the {last.words}", wanted, fitting))
         return ggml.TYPES[fitting] if fitting else None
@@ -215,6 +215,6 @@ def _notes(tables: Tables, shared: bool, options: TableOptions, format: Format) 
 
 def _foreign(tables: Tables, format: Format) -> list[str]:
     note = f"The format {format.name} has no form for such a table, so only quantkit reads the result."
-    if format.name != TRELLIS:
+    if format.name not in (TRELLIS, PAROQUANT, "bitsandbytes"):
         note += " For an engine, move the source or the result with `quantkit convert --format compressed-tensors`."
     return [] if all(table.native for table in tables.every) else [note]

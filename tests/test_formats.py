@@ -214,7 +214,7 @@ def test_a_move_that_would_round_is_refused(own_llama, out):
     quantkit.quantize(own_llama, out, method="rtn")
     move("fp8", "cannot hold 4 bits.*gptq or gptq-v2 or awq or dense")
     move("marlin", "format cannot be 'marlin'")
-    move("gguf", "which only `quantize` makes")
+    move("gguf", "Only `quantize` writes GGUF")
     quantkit.convert(out, zeros := out.with_name("zeros"), format="gptq")
     assert same_weights(zeros, out)
     tiny.edit_tensors(out, lambda tensors: tensors[f"{UP}.weight_scale"][9].mul_(2**-14))

@@ -234,10 +234,13 @@ def test_transformers_reads_the_file(rows, tmp_path, out):
 
 def test_widths_fall_to_types_that_fit(tmp_path, out):
     source = save(tmp_path / "source", intermediate_size=200)
-    report = quantkit.quantize(source, out, scheme="Q5_K", method="rtn", embedding_bits=4)
+    report = quantkit.quantize(
+        source, out, scheme="Q5_K", method="rtn", embedding_bits=4, rules=[{"match": "v_proj", "bits": 8}]
+    )
     found = types(out)
     assert [found[name] for name in ("blk.0.attn_q", "blk.0.ffn_down", "output")] == ["q5_1", "bf16", "q5_0"]
-    assert "12 Linears, so q5_k gives way to q5_1" in report["notes"][0] and "plain floats" in report["notes"][1]
+    assert found["blk.1.attn_v"] == "q8_0"
+    assert "10 Linears, so q5_k gives way to q5_1" in report["notes"][0] and "plain floats" in report["notes"][1]
 
 
 @pytest.mark.parametrize(("owner", "name", "call"), [(Work, "commit_layer", 2), (GgufFile, "write", 1)])

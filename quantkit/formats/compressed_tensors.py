@@ -90,7 +90,11 @@ def _other_embeddings(declaration: Declaration) -> set[str]:
 
 
 class CompressedTensors(Format):
-    name, holds, methods = "compressed-tensors", "groups of adjacent columns", ("compressed-tensors",)
+    name, holds, methods = (
+        "compressed-tensors",
+        "integers, FP8 and FP4 in groups of adjacent columns",
+        ("compressed-tensors",),
+    )
     mixes, cache_scales, scalar = True, ("k_scale", "v_scale"), (1,)
 
     def takes(self, grid: Grid) -> bool:

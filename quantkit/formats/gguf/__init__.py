@@ -15,7 +15,7 @@ from quantkit.model.shards import Entry
 
 class Gguf(Format):
     name, methods, mixes, fused = METHOD, (METHOD,), True, False
-    holds = f"{', '.join([*ggml.TYPES, *ggml.MIXES])}, which only `quantize` makes"
+    holds = ", ".join([*ggml.TYPES, *ggml.MIXES])
 
     def takes(self, grid: Grid) -> bool:
         return grid.name in ggml.TYPES
