@@ -8,22 +8,23 @@ from typing import Any
 import torch
 
 from quantkit import engines
+from quantkit.calibration import calibration, damping
 from quantkit.errors import QuantkitError
 from quantkit.formats import lora
 from quantkit.formats.contents import read_contents
 from quantkit.hardware import calibration_dtype, pick_device
 from quantkit.loopers import calibrated
-from quantkit.loopers.files import digest
+from quantkit.loopers.files import hashing
 from quantkit.loopers.job import Job, run_job
 from quantkit.loopers.output import check_output
 from quantkit.loopers.work import Work
-from quantkit.model.alignment import not_the_original, rotation_signs
+from quantkit.model.alignment import require_same_shapes, rotation_signs
 from quantkit.model.checkpoint import Checkpoint, open_checkpoint
 from quantkit.model.ends import ends_of
 from quantkit.model.probe import probe
 from quantkit.model.rotation import rotated
 from quantkit.model.stream import StreamedModel
-from quantkit.plan import Plan, adapter_notes, as_stored, calibration, damping, quantized_shapes, stream
+from quantkit.plan import Plan, adapter_notes, as_stored, quantized_shapes, stream
 from quantkit.processors import Treatment
 from quantkit.progress import Progress
 from quantkit.recipe import AdaptOptions, DataOptions, Recipe, validate
@@ -57,7 +58,8 @@ def adapt(
     check_output(Path(output).expanduser().resolve(), original.folder, force=True)
 
     def prepare() -> Job:
-        plan = _plan(source, original, options, target, trust_remote_code)
+        with hashing(original.shards) as hashes:
+            plan, weights = _plan(source, original, options, target, trust_remote_code), hashes()
         assert plan.sample
         chosen, layers = options.model_dump(exclude=set(DataOptions.model_fields)), len(plan.trees)
         summary: dict[str, Any] = {
@@ -71,7 +73,6 @@ def adapt(
             "output_bytes": plan.adapter_bytes,
             "notes": plan.notes,
         }
-        weights = {f"shard {shard.name}": digest(shard) for shard in original.shards}
         identity = {"options": chosen, "data": {"hash": summary["data"]["hash"]}, "reference": weights}
         disk = plan.adapter_bytes + calibrated.disk_needs(plan, plan.sample.tokens)
         run = partial(_run, plan, max_memory, progress)
@@ -92,15 +93,7 @@ def _plan(
     given = stream(contents.dense(calibration_dtype(device)), device, trust_remote_code)
     model = stream(read_contents(engines.unguarded(original), trust_remote_code).dense(), device, trust_remote_code)
     given.check_tensors()
-    for name in (
-        name
-        for name in model.empty
-        if name.startswith(f"{model.prefix}.") or model.empty[name] is model.embedding.weight
-    ):
-        if name not in given.empty or given.empty[name].shape != model.empty[name].shape:
-            raise not_the_original(model, given, f"only one has a {name} of that shape")
-    if len(given.layers) != len(model.layers):
-        raise not_the_original(model, given, "they have different numbers of layers")
+    require_same_shapes(model, given)
     probed = probe(model)
     signs = rotation_signs(model, given, TABLE_TOLERANCES[ends_of(given)[0].source in contents.linears])
     if signs is not None:

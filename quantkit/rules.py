@@ -272,7 +272,6 @@ def _regroup(tree: LayerTree, treatments: dict[str, Hashable]) -> LayerTree:
 
 
 def _without_width(treatment: Hashable) -> Hashable:
-    plain = isinstance(treatment, Treatment) and (
-        treatment.grid.is_weight_only_int or treatment.grid.name in ggml.TYPES
-    )
-    return treatment.method if isinstance(treatment, Treatment) and plain else treatment
+    if isinstance(treatment, Treatment) and (treatment.grid.is_weight_only_int or treatment.grid.name in ggml.TYPES):
+        return treatment.method
+    return treatment

@@ -178,6 +178,11 @@ def test_another_reference_is_refused(change, message, adapted, own_llama, rows,
     assert not out.exists()
 
 
+def test_a_reference_of_other_shapes_is_refused(adapted, tmp_path, out):
+    with pytest.raises(QuantkitError, match="only one has a model.layers.2"):
+        quantkit.adapt(adapted, out, reference=tiny.save(tmp_path / "short", "llama"))
+
+
 def test_the_commands(adapted, llama, rows, tmp_path, out):
     def run(*words):
         result = CliRunner().invoke(app, [*map(str, words), "--dataset", str(rows)], catch_exceptions=False)

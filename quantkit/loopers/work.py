@@ -253,8 +253,8 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     for part in new:
         before, after = old.get(part) or {}, new[part] or {}
         for key in (key for key in before | after if before.get(key) != after.get(key)):
-            if part == "source":
-                changes.append(f"the source's {key} has changed")
+            if part in ("source", "reference"):
+                changes.append(f"the {part}'s {key} has changed")
             elif key == "hash":
                 changes.append("the calibration data has changed")
             else:

@@ -25,6 +25,17 @@ def not_the_original(original: StreamedModel, quantized: StreamedModel, evidence
     )
 
 
+def require_same_shapes(original: StreamedModel, quantized: StreamedModel) -> None:
+    """Of the layers and the table of tokens. Only one of the two may have its head tied."""
+    before, after = (
+        {name: each.shape for name, each in model.empty.items() if name.startswith(f"{model.prefix}.")}
+        | {"table of tokens": model.embedding.weight.shape}
+        for model in (original, quantized)
+    )
+    for name in (name for name in before | after if before.get(name) != after.get(name)):
+        raise not_the_original(original, quantized, f"only one has a {name} of that shape")
+
+
 def rotation_signs(original: StreamedModel, quantized: StreamedModel, tolerance: float) -> Tensor | None:
     """None if the residual stream is not rotated. The tables of tokens may differ by this share."""
     step = max(1, original.vocabulary // SAMPLE_TOKENS)
