@@ -19,15 +19,15 @@ def choose_scales(
 ) -> tuple[Tensor, Tensor | None]:
     """Each group's scale and zero point `[B, N, G]`: those with the least squared error, weighted by column.
 
-    Without such weights, only 4-bit floats, NF4 and GGUF's types are searched. Other grids would clip what matters,
-    and measure worse.
+    Without such weights, only 4-bit floats and K-quants are searched. Other grids would clip what matters, and measure
+    no better.
     """
     if grid.block_rows != 1:
         return _shared_scales(weight, grid, linears), None
     ratios = grid.search_ratios()
     if importance is None:
         importance = torch.ones(weight.shape[::2], device=weight.device)
-        searched = (grid.floating and grid.bits == 4) or grid.name
+        searched = (grid.floating and grid.bits == 4) or grid.span
         ratios = _FEW_RATIOS if grid.scale_format == "e4m3" else ratios if searched else [1.0]
     scales, zeros = [], []
     # Small groups have more candidates than weights, so bound how many exist at once.
