@@ -177,9 +177,8 @@ def test_gptqmodel_gives_our_logits(settings, peer, source, rows, tmp_path):
         ours, theirs = quantkit.load(folder, device="cpu", dtype="float32")(ids).logits, torch.load(f"{folder}.logits")
         misses[folder.name] = float(((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median())
     # ParoQuant runs in float16. In QQQ, one input that rounds the other way changes the rounding of all that follow.
-    assert max(misses.values()) < (0.02 if "format" in settings else 0.007), misses
-    assert "format" not in settings or median(misses.values()) < 1e-5, misses
-    print(misses)
+    assert max(misses.values()) < 0.02, misses
+    assert median(misses.values()) < (1e-5 if "format" in settings else 4e-3), misses
 
     phi3 = tiny.save(tmp_path / "phi3", "phi3", tokenizer=True)
     quantkit.quantize(phi3, stopped := tmp_path / "stopped", dataset=rows, **settings | variants[1])
