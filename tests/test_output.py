@@ -178,7 +178,7 @@ def test_activations_that_overflow_are_named(own_llama, rows, out):
     [
         ({"bits": 9}, "bits cannot be 9"),
         ({"group_size": 0}, "group_size cannot be 0"),
-        ({"method": "spqr"}, "'gptq', 'awq', 'rtn', 'fp8' or 'exl3'"),
+        ({"method": "spqr"}, "'gptq', 'awq', 'rtn', 'fp8', 'exl3' or 'paroquant'"),
         ({"groupsize": 32}, "Did you mean 'group_size'"),
         ({"scheme": "w8a16", "bits": 4}, "contradicts"),
         ({"scheme": "w4a4"}, "no scheme"),
