@@ -113,13 +113,10 @@ def model_free_job(options: argparse.Namespace) -> Job:
 
 def gptqmodel_job(options: argparse.Namespace) -> Job:
     from gptqmodel import GPTQModel, QuantizeConfig
-    from gptqmodel.adapter.adapter import Lora
 
     def run(model: Path, output: Path, ids: list[list[int]]) -> None:
         settings = {"bits": int(options.scheme[1]), "group_size": options.group_size}
-        if (kind := options.job.partition("-")[2]) == "eora":
-            settings["adapter"] = Lora(path=str(output / "eora"), rank=32)
-        elif kind:
+        if kind := options.job.partition("-")[2]:
             settings |= {"quant_method": kind, "format": kind}
         loaded = GPTQModel.load(str(model), QuantizeConfig(**settings))
         loaded.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids])
@@ -188,7 +185,7 @@ PEERS = {
     **{f"llm-compressor-{recipe}": llmcompressor_job for recipe in ("rtn", "gptq", "gptq-mse", "smoothquant", "awq")},
     "llm-compressor-model-free": model_free_job,
     "copy": lambda _: lambda model, output, ids: shutil.copytree(model, output),
-    **{f"gptqmodel{kind}": gptqmodel_job for kind in ("", "-eora", "-paroquant", "-qqq")},
+    **{f"gptqmodel{kind}": gptqmodel_job for kind in ("", "-paroquant")},
     "bitsandbytes": bitsandbytes_job,
     "auto-round": autoround_job,
     "exllamav3": exllama_job,

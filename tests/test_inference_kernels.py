@@ -29,6 +29,7 @@ CASES = {
     "int7": (Grid(7, 32, True, True), 4, 96),
     "int8": (Grid(8, 64, False), 72, 192),
     "int8 per channel": (Grid(8, None), 1, 131),
+    "q6_k": (named("q6_k", "none"), 20, 256),
     "fp8": (named("fp8", "none"), 67, 150),
     "fp8 in ragged blocks": (named("fp8-block", "none"), 192, 320),
     "mxfp8": (named("mxfp8", "none"), 40, 160),

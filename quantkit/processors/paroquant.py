@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantkit.hardware import tensor_cores
 from quantkit.processors import Problem, Solution
 from quantkit.processors.balance import MOST_BALANCE, NORM, balance_channels
 from quantkit.processors.feedback import damped_root
@@ -26,8 +25,8 @@ def paroquant(problem: Problem, effort: str | None) -> Solution:
     weight = problem.weight.float()
     turns = _learned(problem, weight[:, :: sample_step(weight.shape[1], MOST_ROWS)], effort or "fast")
     scales = turns.scales.float()
-    with tensor_cores():
-        hessian = by_group(by_group(problem.hessian * scales, turns.matrices).mT * scales, turns.matrices)
+    # Not on tensor cores: an outlier's rounding would spread over its group, and swamp the small eigenvalues.
+    hessian = by_group(by_group(problem.hessian * scales, turns.matrices).mT * scales, turns.matrices)
     return replace(gptq(replace(problem, weight=turns.applied(weight), hessian=hessian), effort), turns=turns)
 
 
@@ -58,7 +57,7 @@ def _learned(problem: Problem, weight: Tensor, effort: str) -> Turns:
         [{"params": [angles], "lr": ANGLE_RATE}, {"params": [logs], "lr": SCALE_RATE}], betas=(0.9, 0.99)
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS[effort])
-    with torch.enable_grad(), tensor_cores():
+    with torch.enable_grad():
         for _ in range(STEPS[effort]):
             loss = _loss(Turns(pairs, angles.requires_grad_(), logs.requires_grad_().exp(), size), weight, hessians)
             angles.grad, logs.grad = (
