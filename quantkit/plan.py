@@ -168,7 +168,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         return Declaration(model, trees, grids, quantized_shapes(model, trees), recipe.kv_cache is not None)
 
     require_room(format, declaration := declare(model, trees))
-    file = GgufFile.of(model, str(recipe.scheme), trust_remote_code) if isinstance(format, Gguf) else None
+    file = GgufFile.of(model, str(recipe.scheme)) if isinstance(format, Gguf) else None
     notes += misfits + (file.architecture.notes if file else []) + adapter_notes(declaration, recipe.adapter_rank)
     if recipe.kv_cache:
         require_plain_caches(model)
@@ -218,7 +218,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
     tables = Tables()
     if file:
         options = embeddings or validate(TableOptions, {"method": "gptq" if solved else "rtn"})
-        tables = gguf_tables(model, format, file.scheme, options, bool(embeddings), trust_remote_code)
+        tables = gguf_tables(model, format, file.scheme, options, bool(embeddings))
     elif embeddings:
         dense = Contents(model.checkpoint)
         tables = plan_tables(model, dense, format, embeddings, recipe.engine, trust_remote_code, recipe.signed_scales)

@@ -154,9 +154,7 @@ def plan_tables(
     return tables
 
 
-def gguf_tables(
-    model: StreamedModel, format: Format, scheme: str, options: TableOptions, asked: bool, trust_remote_code: bool
-) -> Tables:
+def gguf_tables(model: StreamedModel, format: Format, scheme: str, options: TableOptions, asked: bool) -> Tables:
     """In the types that llama-quantize gives them, unless `options` were `asked` for."""
     if asked and (options.scheme or options.group_size or options.bits not in ggml.BY_BITS):
         raise QuantkitError(
@@ -171,7 +169,9 @@ def gguf_tables(
             notes.append(ggml.misfit_note(f"the {last.words}", wanted, fitting))
         return ggml.TYPES[fitting] if fitting else None
 
-    tables = plan_tables(model, Contents(model.checkpoint), format, options, None, trust_remote_code, grid_of=grid_of)
+    tables = plan_tables(
+        model, Contents(model.checkpoint), format, options, None, model.trust_remote_code, grid_of=grid_of
+    )
     return replace(tables, notes=tables.notes + notes)
 
 

@@ -60,6 +60,11 @@ def _subclasses(declaration: Declaration) -> Objections:
         yield "in this format it passes over this architecture's own kind of Linear", True
 
 
+def _rearranging(declaration: Declaration) -> Objections:
+    if declaration.model.names.conversion_breaks(_linears(declaration)):
+        yield "this release fails on the tensors that it rearranges, once any others are quantized", False
+
+
 def _needs_weights(declaration: Declaration) -> Objections:
     model = declaration.model
     if model.text is not model.module or not compat.loads_packed(model.build()[0], _linears(declaration)):
@@ -69,8 +74,7 @@ def _needs_weights(declaration: Declaration) -> Objections:
 def _compressed_tensors(declaration: Declaration, format: Format) -> Objections:
     model, experts = declaration.model, _experts(declaration)
     yield from _fusing(declaration, format)
-    if model.names.conversion_breaks(_linears(declaration)):
-        yield "this release fails on the tensors that it rearranges, once any others are quantized", False
+    yield from _rearranging(declaration)
     fused = {path for path, block in model.experts.items() if not block.layout.unfused_on_load}
     skipped = (model.names.entries[f"{path}.down_proj.weight"] for path in fused - experts.keys())
     grids = {experts[path] for path in fused & experts.keys()}
@@ -106,10 +110,8 @@ def _fp8(declaration: Declaration, format: Format) -> Objections:
 
 
 def _bitsandbytes(declaration: Declaration, format: Format) -> Objections:
-    model = declaration.model
     yield from _subclasses(declaration)
-    if model.names.conversion_breaks(_linears(declaration)):
-        yield "this release fails on the tensors that it rearranges, once any others are quantized", False
+    yield from _rearranging(declaration)
     yield from _needs_weights(declaration)
 
 

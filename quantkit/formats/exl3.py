@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from quantkit.formats.codec import Codec, Linear, Shape
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Config, Format, Unreadable, modules_with
+from quantkit.formats.gptqmodel import is_checked
 from quantkit.grids import Grid
 from quantkit.kernels.trellis.rings import MULTIPLIERS, TILE, padded
 from quantkit.model.shards import Derived, Entry
@@ -72,12 +73,6 @@ def _described(entry: Entry) -> Config:
     return {"shape": list(entry.shape), "n_bytes": entry.nbytes} | types
 
 
-def _suits_gptqmodel(declaration: Declaration) -> bool:
-    """It leaves a Linear unfilled, and only warns, if it has another name for it. Without its file it stops."""
-    names, kind = declaration.model.names, declaration.model.module.config.model_type
-    return kind in GPTQMODEL_TYPES and all(name == key for name, key in names.stored.items())
-
-
 class Exl3(Format):
     name, holds, methods, mixes = "exl3", "what --method exl3 makes", ("exl3",), True
     leaves_dense, fused = ("kv_b_proj",), False
@@ -129,7 +124,8 @@ class Exl3(Format):
         # GPTQModel would take the version for the name of a format, and it refuses more than 8 bits for a head.
         refused = ["version"] + ["head_bits"] * (config.get("head_bits") == DENSE)
         theirs = {key: value for key, value in whole.items() if key not in refused}
-        return {SIDE_FILE: whole} | ({GPTQMODEL_FILE: theirs} if _suits_gptqmodel(declaration) else {})
+        # Without its file it stops, where it might leave Linears unfilled.
+        return {SIDE_FILE: whole} | ({GPTQMODEL_FILE: theirs} if is_checked(declaration, GPTQMODEL_TYPES) else {})
 
     def _storage(self, key: str, codec: Codec, shape: Shape, declaration: Declaration) -> Config:
         layout, grid = codec.layout(shape), codec.grid

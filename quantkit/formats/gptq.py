@@ -110,7 +110,7 @@ def _grid(bits: int, group_size: int, symmetric: bool, shuffled: bool = False) -
     return Grid(bits, size, symmetric, dtype=torch.float16, shuffled=shuffled and size is not None)
 
 
-def _words(grid: Grid) -> Config:
+def grid_keys(grid: Grid) -> Config:
     size = grid.group_size or PER_CHANNEL
     return {"bits": grid.bits, "group_size": size, "sym": grid.symmetric, "desc_act": grid.shuffled}
 
@@ -137,10 +137,10 @@ class Gptq(Format):
         # vLLM takes a name in the list of modules to stand for every module that has it in its own, in any tower.
         dynamic: Config = {f"-:{pattern}": {} for pattern in declaration.lookalikes}
         for grid in (grid for grid in declaration.targets if grid != usual):
-            dynamic |= {f"+:{pattern}": _words(grid) for pattern in declaration.patterns(grid)}
+            dynamic |= {f"+:{pattern}": grid_keys(grid) for pattern in declaration.patterns(grid)}
         return {
             "quant_method": "gptq",
-            **_words(usual),
+            **grid_keys(usual),
             "checkpoint_format": "gptq" if self._first else "gptq_v2",
             "lm_head": False,
             # A model with towers may be opened without them, under another prefix. There the reader must guess.
@@ -167,7 +167,7 @@ class Gptq(Format):
             for key, rule in (declared.get("dynamic") or {}).items():
                 dynamic[excepting(key, end, modules, key[:2] if key[:2] in ("+:", "-:") else "")] = rule
             dynamic.pop(None, None)
-            declared = declared | {"dynamic": {f"+:{end.pattern}": _words(table.codec.grid)} | dynamic}
+            declared = declared | {"dynamic": {f"+:{end.pattern}": grid_keys(table.codec.grid)} | dynamic}
             if end.part == "output":
                 declared["lm_head"], name = True, [end.key.rpartition(".")[2]]
                 if (listed := declared.get("modules_in_block_to_quantize")) and name not in listed:

@@ -4,7 +4,7 @@ import re
 
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Config
-from quantkit.schemes import PER_CHANNEL
+from quantkit.formats.gptq import grid_keys
 
 # It gives the right logits for these. For some others it has its own names for Linears, leaves them unfilled and warns.
 CHECKED = (
@@ -15,9 +15,10 @@ CHECKED = (
 STOP = "gptqmodel-might-load-this-model-wrongly"
 
 
-def is_checked(declaration: Declaration) -> bool:
+def is_checked(declaration: Declaration, kinds: tuple[str, ...] = CHECKED) -> bool:
+    """Whether the model is of one of these types, and has on disk the names that it has in memory."""
     model = declaration.model
-    return model.module.config.model_type in CHECKED and all(name == key for name, key in model.names.stored.items())
+    return model.module.config.model_type in kinds and all(name == key for name, key in model.names.stored.items())
 
 
 def config(method: str, declaration: Declaration) -> Config:
@@ -26,10 +27,7 @@ def config(method: str, declaration: Declaration) -> Config:
     return {
         "quant_method": method,
         "checkpoint_format": method if is_checked(declaration) else STOP,
-        "bits": grid.bits,
-        "group_size": grid.group_size or PER_CHANNEL,
-        "sym": grid.symmetric,
-        "desc_act": False,
+        **grid_keys(grid),
         "lm_head": False,
         "dynamic": {f"-:{re.escape(name)}$": {} for name in in_layers},
     }

@@ -50,9 +50,7 @@ def _learned(problem: Problem, weight: Tensor, effort: str) -> Turns:
     del root, blocks
 
     pairs = _butterflies(energy, size, problem.grid.rounds)
-    angles = torch.full_like(
-        pairs[..., ::2], torch.pi / 4, dtype=torch.float32
-    )  # which mixes as a Hadamard matrix does
+    angles = torch.full_like(pairs[..., ::2], torch.pi / 4, dtype=torch.float32)  # as in a Hadamard matrix
     optimizer = torch.optim.Adam(
         [{"params": [angles], "lr": ANGLE_RATE}, {"params": [logs], "lr": SCALE_RATE}], betas=(0.9, 0.99)
     )

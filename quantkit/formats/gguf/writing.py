@@ -27,11 +27,13 @@ class GgufFile:
     vocabulary: dict[str, Any]
 
     @staticmethod
-    def of(model: StreamedModel, scheme: str, trust_remote_code: bool) -> "GgufFile":
+    def of(model: StreamedModel, scheme: str) -> "GgufFile":
         """Refuses what llama.cpp would not run as transformers does."""
         extras.require("gguf", "--format gguf")
         title, architecture = model.checkpoint.name.rpartition("/")[2], describe(model)
-        return GgufFile(title, scheme, architecture, vocabulary(model.checkpoint, model.vocabulary, trust_remote_code))
+        return GgufFile(
+            title, scheme, architecture, vocabulary(model.checkpoint, model.vocabulary, model.trust_remote_code)
+        )
 
     @property
     def name(self) -> str:
