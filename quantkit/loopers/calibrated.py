@@ -82,7 +82,8 @@ def disk_needs(plan: Plan, tokens: int) -> int:
     """Bytes in the work folder besides the result."""
     model, grids, spare = plan.model, plan.declaration.grids, host_memory() // 2
     shapes = plan.declaration.shapes.items()
-    needed = sum(rows * grids[key].groups(columns) * grids[key].dtype.itemsize for key, (rows, columns) in shapes)
+    kept_for_group = {grid: grid.dtype.itemsize + 4 * grid.offsets for grid in set(grids.values())}  # zeros too
+    needed = sum(rows * grids[key].groups(columns) * kept_for_group[grids[key]] for key, (rows, columns) in shapes)
     needed += 3 * plan.adapter_bytes  # once more as it is, and once in float32
     state = tokens * state_width(model) * model.dtype.itemsize
     hidden = state * (1 + plan.corrects_drift)
