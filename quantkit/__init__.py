@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from quantkit.runtime.loading import load
     from quantkit.serving import serve
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = [
     "QuantkitError", "adapt", "compare", "convert", "evaluate", "generate", "inspect", "load", "quantize",
     "requantize_embeddings", "serve",

@@ -9,7 +9,7 @@ import torch
 
 from quantkit import engines
 from quantkit.calibration import calibration, damping
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, require_positive
 from quantkit.formats import lora
 from quantkit.formats.contents import read_contents
 from quantkit.hardware import calibration_dtype, pick_device
@@ -23,12 +23,14 @@ from quantkit.model.checkpoint import Checkpoint, open_checkpoint
 from quantkit.model.ends import ends_of
 from quantkit.model.probe import probe
 from quantkit.model.rotation import rotated
-from quantkit.model.stream import StreamedModel
+from quantkit.model.shards import list_shard
 from quantkit.plan import Plan, adapter_notes, as_stored, quantized_shapes, stream
 from quantkit.processors import Treatment
 from quantkit.progress import Progress
+from quantkit.ranks import Ranks
 from quantkit.recipe import AdaptOptions, DataOptions, Recipe, validate
 from quantkit.tables import Tables
+from quantkit.verification import Judge
 
 TABLE_TOLERANCES = {False: 0.01, True: 0.7}  # by whether it is quantized
 
@@ -40,6 +42,7 @@ def adapt(
     reference: str | Path,
     device: str | None = None,
     max_memory: float | None = None,
+    max_kl: float | None = None,
     force: bool = False,
     sync: bool = True,
     trust_remote_code: bool = False,
@@ -52,13 +55,14 @@ def adapt(
     Returns the run report, with the output's path under "output". Raises `QuantkitError` for bad input.
     """
     progress = progress or Progress()
-    options, target = validate(AdaptOptions, settings), pick_device(device, max_memory)
+    require_positive(max_memory=max_memory, max_kl=max_kl)
+    options, target = validate(AdaptOptions, settings), pick_device(device)
     source, original = open_checkpoint(model), open_checkpoint(reference)
     output = output or f"{source.name.rpartition('/')[2]}-eora{options.rank}"
     check_output(Path(output).expanduser().resolve(), original.folder, force=True)
 
     def prepare() -> Job:
-        with hashing(original.shards) as hashes:
+        with hashing(original.folder, original.shards) as hashes:
             plan, weights = _plan(source, original, options, target, trust_remote_code), hashes()
         assert plan.sample
         chosen, layers = options.model_dump(exclude=set(DataOptions.model_fields)), len(plan.trees)
@@ -76,9 +80,10 @@ def adapt(
         identity = {"options": chosen, "data": {"hash": summary["data"]["hash"]}, "reference": weights}
         disk = plan.adapter_bytes + calibrated.disk_needs(plan, plan.sample.tokens)
         run = partial(_run, plan, max_memory, progress)
-        return Job(summary, identity, layers, layers, disk, {}, run, side_files=[], sharded=False)
+        check = partial(_check, plan, source, original, Judge(target, trust_remote_code, max_kl, progress))
+        return Job(summary, identity, layers, layers, disk, {}, run, check, side_files=[], sharded=False)
 
-    return run_job(source, output, target, force, sync, progress, prepare)
+    return run_job(source, output, Ranks(target), force, sync, progress, prepare)
 
 
 def _plan(
@@ -97,8 +102,7 @@ def _plan(
     probed = probe(model)
     signs = rotation_signs(model, given, TABLE_TOLERANCES[ends_of(given)[0].source in contents.linears])
     if signs is not None:
-        precise = StreamedModel(model.checkpoint, device, torch.float32, trust_remote_code)
-        probed = probe(model := stream(rotated(precise, probed, signs), device, trust_remote_code))
+        probed = probe(model := stream(rotated(model.in_float32(), probed, signs), device, trust_remote_code))
 
     stored = as_stored(given, probed, contents)
     notes = adapter_notes(stored, options.rank)
@@ -116,9 +120,19 @@ def _plan(
     )
 
 
+def _check(
+    plan: Plan, source: Checkpoint, original: Checkpoint, judge: Judge, folder: Path, _: dict[str, Any]
+) -> dict[str, Any]:
+    """Applying the adapter checks its tensors against the model."""
+    assert plan.sample
+    grids = read_contents(source, judge.trust_remote_code).grids.values()
+    scores = judge.score(source, original, plan.sample, grids, adapter=folder)
+    return {"tensors": len(list_shard(folder / lora.WEIGHTS))} | scores
+
+
 def _run(plan: Plan, max_memory: float | None, progress: Progress, work: Work) -> dict[str, Any]:
-    assert plan.sample and plan.given
-    calibrated.run(plan, work, plan.sample.rows, max_memory, progress)
+    assert plan.given
+    calibrated.run(plan, work, max_memory, progress)
     work.flush()
     dense = plan.given.checkpoint
     files = lora.write(work.result, work.tensors(states=True), plan.given, dense, dense.name)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from quantkit import engines, rules
-from quantkit.errors import QuantkitError, UnsupportedModel, some
+from quantkit.errors import QuantkitError, UnsupportedModel, require_positive, some
 from quantkit.formats import coded_bytes, every_format, require_room
 from quantkit.formats.contents import Coded, Contents, read_contents
 from quantkit.formats.declaration import Declaration
@@ -32,9 +32,11 @@ from quantkit.model.shards import Derived, Entry, in_shards
 from quantkit.model.stream import StreamedModel
 from quantkit.plan import stream
 from quantkit.progress import Progress
+from quantkit.ranks import Ranks
 from quantkit.recipe import ConvertOptions, validate
 from quantkit.schemes import FP8_CACHE, count_schemes
 from quantkit.tables import laid_out, stored_tables
+from quantkit.verification import open_result, read_back
 
 SHARD_BYTES = 1 << 28
 
@@ -58,7 +60,8 @@ def convert(
     have to be rounded.
     """
     progress = progress or Progress()
-    options, target = validate(ConvertOptions, {"format": format, "engine": engine}), pick_device(device, max_memory)
+    require_positive(max_memory=max_memory)
+    options, target = validate(ConvertOptions, {"format": format, "engine": engine}), pick_device(device)
     source = open_checkpoint(model)
     default = f"{source.name.rpartition('/')[2]}-{options.format}"
 
@@ -86,12 +89,14 @@ def convert(
             "source_bytes": sum(shard.stat().st_size for shard in source.shards),
             "output_bytes": (size := move.coded_bytes + sum(entry.nbytes for entry in move.copied.values())),
             "engines": engines.describe(move.verdicts),
+            "loader": move.loader,
             "notes": move.notes,
         }
-        run = partial(_run, move, shards, max_memory, progress)
-        return Job(summary, {"conversion": options.model_dump()}, len(shards), len(shards), size, move.configs, run)
+        run, check = partial(_run, move, shards, max_memory, progress), partial(_check, move, trust_remote_code)
+        identity = {"conversion": options.model_dump()}
+        return Job(summary, identity, len(shards), len(shards), size, move.configs, run, check)
 
-    return run_job(source, output or default, target, force, sync, progress, prepare)
+    return run_job(source, output or default, Ranks(target), force, sync, progress, prepare)
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,7 @@ class _Move:
     copied: dict[str, Entry]
     configs: dict[str, Any]
     notes: list[str]
+    loader: str | None
     # For a container:
     format: Format | None = None
     linears: dict[str, Coded] = field(default_factory=dict)
@@ -122,15 +128,14 @@ class _Move:
 
 def _to_dense(contents: Contents, device: torch.device, trust_remote_code: bool) -> _Move:
     dense = contents.dense()
-    tensors = dense.tensors
+    tensors, loader = dense.tensors, None
     with suppress(UnsupportedModel):  # decoding needs no model; only checking it and fusing its experts do
         model = StreamedModel(dense, device, torch.bfloat16, trust_remote_code)
         model.check_tensors()
-        tensors = with_fused_experts(model)
+        tensors, loader = with_fused_experts(model), model.loader
     lost = contents.cache or any(grid.inputs for grid in contents.grids.values())
-    return _Move(
-        tensors, {CONFIG: dense.config}, ["A dense model does not round its activations or its cache."] * bool(lost)
-    )
+    notes = ["A dense model does not round its activations or its cache."] * bool(lost)
+    return _Move(tensors, {CONFIG: dense.config}, notes, loader)
 
 
 def _to_container(contents: Contents, options: ConvertOptions, model: StreamedModel) -> _Move:
@@ -174,7 +179,15 @@ def _to_container(contents: Contents, options: ConvertOptions, model: StreamedMo
         )
     configs = engines.guarded_configs(declaration, format, verdicts, options.engine)
     size = coded_bytes(format, declaration) + sum(table.nbytes for table in tables.values())
-    return _Move(copied, configs, notes, format, linears, grids, size, verdicts, tables)
+    return _Move(copied, configs, notes, model.loader, format, linears, grids, size, verdicts, tables)
+
+
+def _check(move: _Move, trust_remote_code: bool, folder: Path, _: dict[str, Any]) -> dict[str, Any]:
+    grids = move.grids | {key: table.codec.grid for key, table in move.tables.items()}
+    linears = {key: (coded.shape, grids[key]) for key, coded in move.linears.items()}
+    others = {name: entry for name, entry in move.copied.items() if not name.endswith(("k_scale", "v_scale"))}
+    read_back(result := open_result(folder), linears, others, trust_remote_code)
+    return {"tensors": len(result.tensors)}
 
 
 def _run(

@@ -17,6 +17,12 @@ class UnsupportedModel(QuantkitError):
     """The model is intact, but quantkit cannot handle its architecture."""
 
 
+def require_positive(**options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise QuantkitError(f"--{name.replace('_', '-')} must be a positive number.")
+
+
 def some(names: Iterable[str], limit: int = 3) -> str:
     """The first few names and a count of the rest, to keep a message short."""
     names = list(names)

@@ -1,6 +1,6 @@
 """The device: which one, how much of it is free, and how it multiplies fastest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,7 @@ from quantkit.errors import QuantkitError
 GIB = 1 << 30
 
 
-def pick_device(name: str | None, limit_gib: float | None) -> torch.device:
-    if limit_gib is not None and not 0 < limit_gib < float("inf"):
-        raise QuantkitError("--max-memory must be a positive number of GiB.")
+def pick_device(name: str | None) -> torch.device:
     name = (name or "auto").lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -27,6 +25,18 @@ def pick_device(name: str | None, limit_gib: float | None) -> torch.device:
     if name not in gpus:
         raise QuantkitError(f"There is no device '{name}' here. Use one of: {', '.join(['cpu', *gpus])}.")
     return torch.device(name)
+
+
+def pick_devices(names: str | Sequence[str | int]) -> list[torch.device]:
+    """From "all", or from names and GPUs' numbers, in a list or with commas."""
+    if names == "all":
+        return [*map(pick_device, [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"])]
+    words = [str(name).strip() for name in (names.split(",") if isinstance(names, str) else names)]
+    devices = [pick_device(f"cuda:{word}" if word.isdigit() else word) for word in words if word]
+    kinds = {device.type for device in devices}
+    if len(kinds) != 1 or ("cuda" in kinds and len(set(devices)) < len(devices)):
+        raise QuantkitError("--devices takes different GPUs, as in 0,1, or all, or several CPU ranks, as in cpu,cpu.")
+    return devices
 
 
 @contextmanager
@@ -79,6 +89,11 @@ def device_memory(device: torch.device, limit_gib: float | None) -> int:
     else:
         room = host_memory()
     return min(room, int(limit_gib * GIB)) if limit_gib else room
+
+
+def power_of_two(size: int) -> int:
+    """Rounded down, so that small changes in free memory do not change a split, and with it the bytes."""
+    return 1 << (max(size, 1).bit_length() - 1)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from quantkit.formats.format import Format
 from quantkit.formats.gguf import Gguf
 from quantkit.formats.gguf.architecture import language_model
 from quantkit.formats.gguf.writing import GgufFile
+from quantkit.grids import Grid
 from quantkit.hardware import calibration_dtype
 from quantkit.model import gpt2
 from quantkit.model.cache import require_plain_caches
@@ -77,6 +78,21 @@ class Plan:
         return self.tables.other_shards(
             {k: entry for k, entry in model.checkpoint.tensors.items() if k not in in_layers}
         )
+
+    @property
+    def coded(self) -> dict[str, tuple[tuple[int, ...], Grid]]:
+        """The shape and grid of all that is quantized, by name on disk."""
+        linears = {key: (shape, self.declaration.grids[key]) for key, shape in self.declaration.shapes.items()}
+        return linears | {table.key: (table.shape, table.codec.grid) for table in self.tables.every}
+
+    @property
+    def uncoded(self) -> dict[str, Entry]:
+        """The source's tensors that keep their names and shapes. Experts' biases are split like their weights."""
+        model, names = self.model, self.model.names
+        paths = [model.path(index, name) for index, tree in enumerate(self.trees) for name in tree.shapes]
+        split = {f"{path}.weight" for path in paths} | ({f"{path}.bias" for path in paths} - names.stored.keys())
+        gone = {key for name in split for key in names.sources.get(name, ())}
+        return {k: entry for k, entry in self.tables.others(self.model.checkpoint.tensors).items() if k not in gone}
 
     @cached_property
     def coded_bytes(self) -> int:
@@ -206,7 +222,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         and min(t.grid.bits for t in treatments.values()) < 6
     )
     wanted = (sample and effort == "best" and free) if recipe.rotate is None else recipe.rotate
-    view = _rotated(model, trees, recipe, trust_remote_code) if wanted else None
+    view = _rotated(model, trees, recipe) if wanted else None
     settled["rotate"] = view is not None
     if view:
         if added := sum(entry.nbytes for key, entry in view.tensors.items() if key not in model.checkpoint.tensors):
@@ -221,11 +237,9 @@ def make_plan(source: Checkpoint, recipe: Recipe, device: torch.device, trust_re
         tables = gguf_tables(model, format, file.scheme, options, bool(embeddings))
     elif embeddings:
         dense = Contents(model.checkpoint)
-        tables = plan_tables(model, dense, format, embeddings, recipe.engine, trust_remote_code, recipe.signed_scales)
+        tables = plan_tables(model, dense, format, embeddings, recipe.engine, recipe.signed_scales)
     if (head_bits := settled.get("head_bits", DENSE)) != DENSE:
-        tables = with_head(
-            tables, model, format, replace(next(iter(grids.values())), bits=head_bits), trust_remote_code
-        )
+        tables = with_head(tables, model, format, replace(next(iter(grids.values())), bits=head_bits))
     rows = (len(sample.rows), max(map(len, sample.rows))) if sample else ()
     declaration = replace(declaration, tables=tables.every, calibration=rows, file=file.name if file else None)
     recipe, notes = recipe.model_copy(update=settled), notes + tables.notes
@@ -243,9 +257,9 @@ def with_rules(plan: Plan, first: list[Rule]) -> Plan:
     return _judged(replace(plan, declaration=declaration, recipe=recipe, treatments=treatments, sample=sample))
 
 
-def in_float32(plan: Plan, trust_remote_code: bool) -> Plan:
+def in_float32(plan: Plan) -> Plan:
     """With a model that computes in float32."""
-    probe(model := StreamedModel(plan.model.checkpoint, plan.model.device, torch.float32, trust_remote_code))
+    probe(model := plan.model.in_float32())
     return replace(plan, declaration=replace(plan.declaration, model=model))
 
 
@@ -286,13 +300,10 @@ def input_notes(source: Checkpoint, options: DataOptions, sample: Sample | None)
     return notes
 
 
-def _rotated(
-    model: StreamedModel, trees: list[LayerTree], recipe: Recipe, trust_remote_code: bool
-) -> Checkpoint | None:
+def _rotated(model: StreamedModel, trees: list[LayerTree], recipe: Recipe) -> Checkpoint | None:
     """None if rotation cannot be exact and the recipe did not ask for it."""
-    precise = StreamedModel(model.checkpoint, model.device, torch.float32, trust_remote_code)
     try:
-        return rotated(precise, trees, random_signs(model.width, recipe.seed))
+        return rotated(model.in_float32(), trees, random_signs(model.width, recipe.seed))
     except UnsupportedModel:
         if recipe.rotate:
             raise

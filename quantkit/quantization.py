@@ -1,27 +1,30 @@
 """`quantkit.quantize`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from quantkit import engines, mixing
-from quantkit.errors import QuantkitError, some
+from quantkit.errors import QuantkitError, require_positive, some
 from quantkit.formats import lora
 from quantkit.formats.contents import read_contents
-from quantkit.hardware import pick_device
+from quantkit.launch import launch
 from quantkit.loopers import calibrated, datafree, pace, tables, trial
 from quantkit.loopers.job import Job, run_job
 from quantkit.loopers.layer import Layer
 from quantkit.loopers.packing import packed
 from quantkit.loopers.work import Work
-from quantkit.model.checkpoint import ADAPTER, CONFIG, open_checkpoint
+from quantkit.model.checkpoint import ADAPTER, CONFIG, Checkpoint, open_checkpoint
 from quantkit.model.prefetch import Tensors
 from quantkit.model.shards import Entry, require_finite
 from quantkit.plan import Plan, make_plan, with_rules
 from quantkit.progress import Progress
-from quantkit.recipe import DataOptions, build_recipe
+from quantkit.ranks import Ranks
+from quantkit.recipe import DataOptions, Recipe, build_recipe
 from quantkit.schemes import count_schemes
+from quantkit.verification import Judge, open_result, read_back, spot_check
 
 
 def quantize(
@@ -30,7 +33,10 @@ def quantize(
     *,
     recipe: str | Path | None = None,
     device: str | None = None,
+    devices: str | Sequence[str | int] | None = None,
+    distributed: bool = False,
     max_memory: float | None = None,
+    max_kl: float | None = None,
     force: bool = False,
     sync: bool = True,
     strict: bool = False,
@@ -41,17 +47,28 @@ def quantize(
     """Quantize `model` (a folder or a hub id) into the folder `output`, resuming unfinished work.
 
     `settings` are the recipe's keys, such as `method="gptq", bits=4`, and take precedence over `recipe`.
+    `devices` starts a process for each. With `distributed`, every rank of torchrun must make this call.
     Returns the run report, with the output's path under "output". Raises `QuantkitError` for bad input.
     """
-    progress = progress or Progress()
-    wanted, target = build_recipe(recipe, settings), pick_device(device, max_memory)
-    source = open_checkpoint(model)
+    require_positive(max_memory=max_memory, max_kl=max_kl)
+    wanted = build_recipe(recipe, settings)
+    task = partial(_quantize, model, output, wanted, max_memory, max_kl, force, sync, strict, trust_remote_code)
+    return launch(task, device, devices, distributed, progress or Progress())
+
+
+def _quantize(
+    model: str | Path, output: str | Path | None, wanted: Recipe, max_memory: float | None, max_kl: float | None,
+    force: bool, sync: bool, strict: bool, trust_remote_code: bool, ranks: Ranks, progress: Progress,
+) -> dict[str, Any]:  # fmt: skip
+    source, judge = open_checkpoint(model), Judge(ranks.device, trust_remote_code, max_kl, progress)
     default = f"{source.name.rpartition('/')[2]}-{wanted.label}-{wanted.method}"
     if wanted.format == "gguf" and Path(output or default).suffix.lower() == ".gguf":
         raise QuantkitError("-o names a folder, and the GGUF file goes inside it. Leave out the ending .gguf.")
 
     def prepare() -> Job:
-        plan = make_plan(source, mixing.provisional(wanted), target, trust_remote_code)
+        plan = make_plan(source, mixing.provisional(wanted), ranks.device, trust_remote_code)
+        if plan.sample and not ranks.alone and len(plan.sample.rows) < 2 * ranks.size:
+            raise QuantkitError(f"{ranks.size} ranks need at least {2 * ranks.size} rows. Add data, or use fewer.")
         mix = mixing.Mix(plan, wanted, source, _summary(plan)) if wanted.has_target else None
         job = job_for(plan)
 
@@ -60,9 +77,7 @@ def quantize(
                 progress.note(warning)
             if mix is None:
                 return job
-            losses = work.remembered(
-                "losses", partial(trial.measure, plan, work, max_memory, trust_remote_code, progress)
-            )
+            losses = work.remembered("losses", partial(trial.measure, plan, work, max_memory, progress))
             mixed = job_for(with_rules(plan, mix.rules(losses)))
             return replace(mixed, summary=mixed.summary | {"target": mix.describe(losses)})
 
@@ -76,12 +91,14 @@ def quantize(
         data = {key: value for key, value in (summary["data"] or {}).items() if key != "dataset"}
         disk = plan.sizes["output_bytes"] * (2 if plan.file else 1)
         disk += calibrated.disk_needs(plan, plan.sample.tokens) if plan.sample else 0
-        run = partial(_run, plan, max_memory, strict, progress)
+        run, check = partial(_run, plan, max_memory, strict, progress), partial(_check, plan, source, judge)
         identity, shards = {"recipe": fixed, "data": data}, layers + len(plan.carried) + len(plan.tables.tasks)
         side = [path for path in source.other_files()[0] if path.parts[0] != ADAPTER]
-        return Job(summary, identity, layers, shards, disk, plan.configs, run, side_files=side, sharded=not plan.file)
+        return Job(
+            summary, identity, layers, shards, disk, plan.configs, run, check, side_files=side, sharded=not plan.file
+        )
 
-    return run_job(source, output or default, target, force, sync, progress, prepare)
+    return run_job(source, output or default, ranks, force, sync, progress, prepare)
 
 
 def _summary(plan: Plan) -> dict[str, Any]:
@@ -118,13 +135,15 @@ def _run(plan: Plan, max_memory: float | None, strict: bool, progress: Progress,
     work.carry_over([partial(_carried, plan, shard) for shard in plan.carried])
     hessian = None
     if plan.sample:
-        final = partial(tables.head_hessian, model) if tables.needs_states(plan.tables, work) else None
-        hessian = calibrated.run(plan, work, plan.sample.rows, max_memory, progress, final)
+        final = partial(tables.head_hessian, model, work.ranks) if tables.needs_states(plan.tables, work) else None
+        hessian = calibrated.run(plan, work, max_memory, progress, final)
     else:
         datafree.run(
             work, model.read_layer, partial(_rounded, plan), model.layer_bytes, max_memory, progress, "Quantizing"
         )
-    work.flush()
+    work.agree()
+    if not work.ranks.leads:
+        return {}
     progress.stage("Quantizing", len(plan.trees), len(plan.trees))
     tables.write(plan.tables, work, hessian, plan.recipe.seed, progress)
     work.flush(everything=True)
@@ -147,6 +166,15 @@ def _run(plan: Plan, max_memory: float | None, strict: bool, progress: Progress,
         "modules": modules,
         "tables": rows[len(modules) :],
     }
+
+
+def _check(plan: Plan, source: Checkpoint, judge: Judge, folder: Path, report: dict[str, Any]) -> dict[str, Any]:
+    contents = read_back(result := open_result(folder), plan.coded, plan.uncoded, judge.trust_remote_code)
+    if plan.sample:
+        grids = (grid for _, grid in plan.coded.values())
+        return {"tensors": len(result.tensors)} | judge.score(result, source, plan.sample, grids)
+    spot_check(contents, plan.model.checkpoint, report["modules"], judge.device)
+    return {"tensors": len(result.tensors)}
 
 
 def _other_files(plan: Plan, work: Work, progress: Progress) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from quantkit import engines
 from quantkit.data.encoder import Encoder
 from quantkit.data.sampling import Sample, default_amount, draw
-from quantkit.errors import QuantkitError, UnsupportedModel
+from quantkit.errors import QuantkitError, UnsupportedModel, require_positive
 from quantkit.formats.contents import Contents, read_contents, redeclared
 from quantkit.formats.declaration import Declaration
 from quantkit.hardware import calibration_dtype, pick_device
@@ -16,15 +16,17 @@ from quantkit.loopers import tables as looper
 from quantkit.loopers.job import Job, run_job
 from quantkit.loopers.work import Work
 from quantkit.model.activations import state_width
-from quantkit.model.checkpoint import CONFIG, open_checkpoint
+from quantkit.model.checkpoint import CONFIG, Checkpoint, open_checkpoint
 from quantkit.model.probe import probe
 from quantkit.model.rehearsal import rehearsal
 from quantkit.model.shards import Entry
 from quantkit.model.stream import StreamedModel
 from quantkit.plan import as_stored, input_notes
 from quantkit.progress import Progress
+from quantkit.ranks import Ranks
 from quantkit.recipe import DataOptions, RequantizeOptions, validate
 from quantkit.tables import Tables, plan_tables
+from quantkit.verification import Judge, open_result, read_back
 
 
 def requantize_embeddings(
@@ -33,6 +35,7 @@ def requantize_embeddings(
     *,
     device: str | None = None,
     max_memory: float | None = None,
+    max_kl: float | None = None,
     force: bool = False,
     sync: bool = True,
     trust_remote_code: bool = False,
@@ -45,7 +48,8 @@ def requantize_embeddings(
     Returns the run report, with the output's path under "output". Raises `QuantkitError` for bad input.
     """
     progress = progress or Progress()
-    options, target = validate(RequantizeOptions, settings), pick_device(device, max_memory)
+    require_positive(max_memory=max_memory, max_kl=max_kl)
+    options, target = validate(RequantizeOptions, settings), pick_device(device)
     source = open_checkpoint(model)
     default = f"{source.name.rpartition('/')[2]}-{options.label}"
 
@@ -57,13 +61,13 @@ def requantize_embeddings(
             raise QuantkitError("A GGUF file has its table and head quantized. Use `quantize` with --embedding-bits.")
         streamed = StreamedModel(contents.dense(), target, calibration_dtype(target), trust_remote_code)
         streamed.check_tensors()
-        tables = plan_tables(streamed, contents, contents.format, options, options.engine, trust_remote_code)
+        tables = plan_tables(streamed, contents, contents.format, options, options.engine)
         declaration = _declaration(streamed, contents, tables)
         verdicts = engines.with_earlier_stops(engines.verdicts(declaration, contents.format), source.config)
         configs = redeclared(source, contents, declaration)
         configs[CONFIG] = engines.guarded(tables.config(configs[CONFIG]), verdicts, options.engine)
 
-        sample = _sample(streamed, tables, options, trust_remote_code)
+        sample = _sample(streamed, tables, options)
         shards = tables.other_shards(source.tensors)
         size = tables.nbytes + sum(entry.nbytes for shard in shards for entry in shard.values())
         chosen = options.model_dump(exclude=set(DataOptions.model_fields))
@@ -79,6 +83,7 @@ def requantize_embeddings(
             "source_bytes": sum(shard.stat().st_size for shard in source.shards),
             "output_bytes": size,
             "engines": engines.describe(verdicts),
+            "loader": streamed.loader,
             "notes": tables.notes + unread + input_notes(source, options, sample),
         }
         # Two snapshots while one replaces the other, and the hidden states themselves if memory cannot hold them.
@@ -86,9 +91,10 @@ def requantize_embeddings(
         identity = {"options": chosen, "data": {"hash": sample and sample.describe()["hash"]}}
         carried = [partial(_read, shard) for shard in shards]
         run = partial(_run, streamed, tables, carried, sample, max_memory, progress)
-        return Job(summary, identity, 0, len(shards) + len(tables.tasks), size + states, configs, run)
+        check = partial(_check, source, contents, tables, sample, Judge(target, trust_remote_code, max_kl, progress))
+        return Job(summary, identity, 0, len(shards) + len(tables.tasks), size + states, configs, run, check)
 
-    return run_job(source, output or default, target, force, sync, progress, prepare)
+    return run_job(source, output or default, Ranks(target), force, sync, progress, prepare)
 
 
 def _declaration(model: StreamedModel, contents: Contents, tables: Tables) -> Declaration:
@@ -105,12 +111,24 @@ def _declaration(model: StreamedModel, contents: Contents, tables: Tables) -> De
     return replace(as_stored(model, trees, contents), tables=tables.every)
 
 
-def _sample(model: StreamedModel, tables: Tables, options: RequantizeOptions, trust_remote_code: bool) -> Sample | None:
+def _sample(model: StreamedModel, tables: Tables, options: RequantizeOptions) -> Sample | None:
     if not tables.calibrated:
         return None
-    encoder = Encoder(model.checkpoint.folder, model.vocabulary, trust_remote_code)
+    encoder = Encoder(model.checkpoint.folder, model.vocabulary, model.trust_remote_code)
     amount = default_amount(tables.tasks[-1].table.shape[1])
     return draw(options, encoder, model.positions, *amount, seed=options.seed)
+
+
+def _check(
+    source: Checkpoint, contents: Contents, tables: Tables, sample: Sample | None, judge: Judge, folder: Path,
+    _: dict[str, Any],
+) -> dict[str, Any]:  # fmt: skip
+    stays = (coded for key, coded in contents.linears.items() if key not in tables.dropped)
+    coded = {table.key: (table.shape, table.codec.grid) for table in tables.every}
+    linears = {each.module: (each.shape, each.codec.grid) for each in stays} | coded
+    read_back(result := open_result(folder), linears, tables.others(contents.rest.tensors), judge.trust_remote_code)
+    scores = judge.score(result, source, sample, (grid for _, grid in coded.values())) if sample else {}
+    return {"tensors": len(result.tensors)} | scores
 
 
 def _read(entries: dict[str, Entry]) -> dict[str, Any]:

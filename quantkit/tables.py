@@ -117,8 +117,7 @@ def _movable_grid(contents: Contents, key: str) -> Grid | None:
 
 def plan_tables(
     model: StreamedModel, contents: Contents, format: Format, options: TableOptions, engine: str | None,
-    trust_remote_code: bool, signed_scales: bool = True,
-    grid_of: Callable[[tuple[End, ...]], Grid | None] | None = None,
+    signed_scales: bool = True, grid_of: Callable[[tuple[End, ...]], Grid | None] | None = None,
 ) -> Tables:  # fmt: skip
     """`options` has its method settled. `grid_of` chooses in its place, for the ends that a matrix serves as."""
     ends, notes = ends_of(model), []
@@ -127,7 +126,7 @@ def plan_tables(
     shared = share_weight(model, *ends)
     stays_tied = shared and options.part == "both" and engine != "vllm"
     unties = model.tied and not stays_tied
-    added = untied_copies(model, trust_remote_code) if unties else {}
+    added = untied_copies(model) if unties else {}
     stored = {table.key: table for table in stored_tables(model, contents)}
     lay_out = partial(laid_out, format=format, config=model.checkpoint.config | {KEY: contents.declared}, engine=engine)
 
@@ -169,18 +168,16 @@ def gguf_tables(model: StreamedModel, format: Format, scheme: str, options: Tabl
             notes.append(ggml.misfit_note(f"the {last.words}", wanted, fitting))
         return ggml.TYPES[fitting] if fitting else None
 
-    tables = plan_tables(
-        model, Contents(model.checkpoint), format, options, None, model.trust_remote_code, grid_of=grid_of
-    )
+    tables = plan_tables(model, Contents(model.checkpoint), format, options, None, grid_of=grid_of)
     return replace(tables, notes=tables.notes + notes)
 
 
-def with_head(tables: Tables, model: StreamedModel, format: Format, grid: Grid, trust_remote_code: bool) -> Tables:
+def with_head(tables: Tables, model: StreamedModel, format: Format, grid: Grid) -> Tables:
     """And with the head as a trellis, which no table can be tied to."""
     ends = ends_of(model)
     if len(ends) < 2 or not isinstance(model.head, nn.Linear):
         raise QuantkitError("This model's head is not a Linear that is stored as such. Add --head-bits 16.")
-    head, added = ends[1], tables.added | (untied_copies(model, trust_remote_code) if model.tied else {})
+    head, added = ends[1], tables.added | (untied_copies(model) if model.tied else {})
     dropped, table = tables.dropped | {head.key}, Table((head,), format.codec(grid), head.weight.shape)
     added = {name: entry for name, entry in added.items() if name.removesuffix(".weight") not in dropped}
     if bias := (model.checkpoint.tensors | added).get(f"{head.key}.bias"):

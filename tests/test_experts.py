@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import quantkit
-from quantkit.loopers import calibrated, layer
+from quantkit.loopers import layer
 
 BLOCK = "model.layers.1.mlp"
 
@@ -122,7 +122,7 @@ def test_one_dead_expert_falls_back_alone(qwen, rows, out, tmp_path):
     [("gpt_oss", {"symmetric": False}), ("deepseek_v3", {"max_memory": 1e-6}), ("gemma4", {"effort": "best"})],
 )
 def test_resuming_gives_the_same_bytes(kind, settings, snapshots, rows, out, tmp_path, monkeypatch):
-    monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", snapshots)
+    monkeypatch.setattr("quantkit.loopers.snapshots.BYTES_PER_SECOND", snapshots)
     source = shrink.save(tmp_path / kind, kind)
     quantkit.quantize(source, whole := tmp_path / "whole", dataset=rows, **settings)
     tiny.crash(layer.Layer, "report", 3, lambda: quantkit.quantize(source, out, dataset=rows, **settings))

@@ -13,7 +13,7 @@ from tiny import tensors
 
 import quantkit
 from quantkit import QuantkitError, cli
-from quantkit.loopers import calibrated, tables, work
+from quantkit.loopers import tables, work
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_it_resumes_from_the_last_snapshot(made, out, rows, tmp_path, monkeypatc
     def job(folder=out, **settings):
         quantkit.requantize_embeddings(made(False), folder, dataset=rows, **settings)
 
-    monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", 1e18)
+    monkeypatch.setattr("quantkit.loopers.snapshots.BYTES_PER_SECOND", 1e18)
     job(whole := tmp_path / "whole")
     tiny.crash(tables, "advance", 2, job)
     with pytest.raises(QuantkitError, match="bits was 8 and is now 4"):

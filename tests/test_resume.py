@@ -10,7 +10,7 @@ from filelock import FileLock
 from tiny import crash
 
 import quantkit
-from quantkit.loopers import calibrated, layer, output, work
+from quantkit.loopers import layer, output, work
 
 KILLED_RUN = """
 import os, signal, sys, quantkit, quantkit.progress
@@ -55,7 +55,7 @@ def test_a_killed_process_resumes_to_the_same_bytes(llama, rows, out, unbroken):
     ],
 )
 def test_finished_layers_are_not_solved_again(llama, rows, out, monkeypatch, snapshots, settings):
-    monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", snapshots)
+    monkeypatch.setattr("quantkit.loopers.snapshots.BYTES_PER_SECOND", snapshots)
     quantkit.quantize(llama, whole := out.with_name("whole"), dataset=rows, **settings)
     stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows, **settings))
     solved, keep = set(), layer.Layer._keep
@@ -86,7 +86,7 @@ def test_a_crash_while_writing_or_publishing(llama, rows, out, unbroken, owner, 
 
 @pytest.mark.parametrize("damaged", ["model/model-00002-*", "step-0.safetensors", "step-1.json", "hidden-2/0.*"])
 def test_damaged_work_is_redone(llama, rows, out, unbroken, damaged, monkeypatch):
-    monkeypatch.setattr(calibrated, "SNAPSHOT_BYTES_PER_SECOND", 1e18)
+    monkeypatch.setattr("quantkit.loopers.snapshots.BYTES_PER_SECOND", 1e18)
     stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows))
     (path,) = work.work_folder(out).glob(damaged)
     path.write_bytes(path.read_bytes()[:-40] + bytes(40))

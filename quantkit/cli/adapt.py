@@ -25,6 +25,7 @@ def command(
     seed: options.Seed = None,
     device: options.Device = None,
     max_memory: options.MaxMemory = None,
+    max_kl: options.MaxKl = None,
     force: options.Force = False,
     sync: options.Sync = True,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -34,12 +35,11 @@ def command(
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "json"}
     with display.resumable(), _Display() as progress:
         report = quantkit.adapt(**arguments, progress=progress)
-    if json:
-        display.print_json(report)
-    else:
-        wrote = ("Wrote", f"{report['output']} in {display.duration(report['seconds'])}")
-        facts = [wrote, ("Mean error", errors(report["modules"])), ("Use with", "--adapter, or PEFT")]
-        display.print_facts(display.results, facts)
+    display.print_report(report, json, _facts)
+
+
+def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    return [("Mean error", errors(report["modules"])), ("Use with", "--adapter, or PEFT")]
 
 
 def errors(modules: list[dict[str, Any]]) -> str:

@@ -25,12 +25,7 @@ def command(
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "json"}
     with display.resumable(), _Display() as progress:
         report = quantkit.convert(**arguments, progress=progress)
-    if json:
-        display.print_json(report)
-    else:
-        display.print_facts(
-            display.results, [("Wrote", f"{report['output']} in {display.duration(report['seconds'])}")]
-        )
+    display.print_report(report, json)
 
 
 class _Display(display.Bar):

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median_low
@@ -49,6 +49,22 @@ def print_facts(console: Console, facts: Iterable[tuple[str, str]]) -> None:
     width = max(len(label) for label, _ in facts)
     for label, value in facts:
         console.print(plain(f"{label:<{width}}  {value}"))
+
+
+def print_report(
+    report: dict[str, Any], as_json: bool, facts: Callable[[dict[str, Any]], list[tuple[str, str]]] = lambda _: []
+) -> None:
+    """Of a command that has written a folder."""
+    if as_json:
+        print_json(report)
+        return
+    check = report["check"]
+    checked = f"{check['tensors']:,} tensors read back"
+    if "kl" in check:
+        rows = f"{check['tokens']:,} {'held-out' if check['held_out'] else 'calibration'} tokens ({check['dataset']})"
+        checked += f"; KL {check['kl']:.3g} on {rows}"
+    wrote = f"{report['output']} in {duration(report['seconds'])}"
+    print_facts(results, [("Wrote", wrote), ("Checked", checked), *facts(report)])
 
 
 def print_table(columns: dict[str, list[str]]) -> None:

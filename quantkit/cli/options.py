@@ -30,6 +30,7 @@ Adapter = Annotated[
 Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32. Default: the model's own.")]
 Compile = Annotated[bool, Option("--compile", help="Use torch.compile: a slower start, and faster tokens on a GPU.")]
 MaxMemory = Annotated[float | None, Option(help="GiB of device memory to plan batches for. Default: what is free.")]
+MaxKl = Annotated[float | None, Option(help="Publish no result with a higher KL. Default: what its bits explain.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier result, or another job's unfinished work.")]
 Sync = Annotated[bool, Option(help="Wait until the disk has the result, so that a power cut cannot damage it.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.")]

@@ -1,5 +1,6 @@
 """quantkit quantize"""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -99,7 +100,11 @@ def command(
     seq_len: options.SeqLen = None,
     seed: options.Seed = None,
     device: options.Device = None,
+    devices: Annotated[
+        str | None, Option(help="Share the job among GPUs of this host: all, or numbers such as 0,1.")
+    ] = None,
     max_memory: options.MaxMemory = None,
+    max_kl: options.MaxKl = None,
     force: options.Force = False,
     sync: options.Sync = True,
     strict: Annotated[bool, Option("--strict", help="Fail if any module needs a fallback.")] = False,
@@ -108,12 +113,11 @@ def command(
 ) -> None:
     """Quantize a model. Run the same command again to resume an interrupted run."""
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "json"}
+    distributed = "TORCHELASTIC_RUN_ID" in os.environ
     with display.resumable(), _Display() as progress:
-        report = quantkit.quantize(**arguments, progress=progress)
-    if json:
-        display.print_json(report)
-    else:
-        _summarize(report)
+        report = quantkit.quantize(**arguments, distributed=distributed, progress=progress)
+    if not distributed or os.environ["RANK"] == "0":
+        display.print_report(report, json, _facts)
 
 
 def _sizes(report: dict[str, Any]) -> str:
@@ -128,12 +132,13 @@ class _Display(display.Bar):
         recipe, self._layers = summary["recipe"], summary["layers"]
         effort = f" at effort {recipe['effort']}" if {*summary["methods"]} - {"rtn", "fp8"} else ""
         method = f"{' and '.join(summary['methods'])}{effort}{', rotated' * recipe['rotate']}"
+        ranks = f", {summary['ranks']} ranks" * (summary["ranks"] > 1)
         facts = [
             ("Model", f"{summary['model']}: {summary['layers']} layers, {summary['linears']} Linears to quantize"),
             ("Method", f"{method}, {display.grids(summary['schemes'])}" + ", FP8 cache" * ("kv_cache" in recipe)),
             *table_facts(summary["tables"]),
             ("Data", display.data(summary["data"]) if summary["data"] else "none needed"),
-            ("Device", f"{summary['device']} ({summary['kernels']} kernels)"),
+            ("Device", f"{summary['device']} ({summary['kernels']} kernels){ranks}"),
             ("Size", _sizes(summary)),
             ("Output", f"{summary['output']} ({recipe['format']})"),
             *display.engines(summary["engines"]),
@@ -154,11 +159,10 @@ class _Display(display.Bar):
         display.say((line if display.messages.is_terminal else f"{line}  {self.time_left(index + 1)}").rstrip())
 
 
-def _summarize(report: dict[str, Any]) -> None:
+def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     worst = max(report["modules"], key=lambda module: module["error"])
     fallbacks = [f"{name} ({reason})" for name, reason in report["fallbacks"].items()]
     facts = [
-        ("Wrote", f"{report['output']} in {display.duration(report['seconds'])}"),
         ("Size", _sizes(report)),
         ("Worst error", f"{worst['error']:.2%} in {worst['name']}"),
         *table_facts(report["tables"]),
@@ -177,4 +181,4 @@ def _summarize(report: dict[str, Any]) -> None:
         facts.append(("Load with", f"transformers.{report['loader']}.from_pretrained({report['output']!r})"))
     else:
         facts += display.engines(report["engines"])
-    display.print_facts(display.results, facts)
+    return facts

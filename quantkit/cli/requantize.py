@@ -36,6 +36,7 @@ def embeddings(
     seed: options.Seed = None,
     device: options.Device = None,
     max_memory: options.MaxMemory = None,
+    max_kl: options.MaxKl = None,
     force: options.Force = False,
     sync: options.Sync = True,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -45,12 +46,11 @@ def embeddings(
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "json"}
     with display.resumable(), _Display() as progress:
         report = quantkit.requantize_embeddings(**arguments, progress=progress)
-    if json:
-        display.print_json(report)
-    else:
-        wrote = ("Wrote", f"{report['output']} in {display.duration(report['seconds'])}")
-        facts = [wrote, ("Size", _sizes(report)), *table_facts(report["tables"]), *display.engines(report["engines"])]
-        display.print_facts(display.results, facts)
+    display.print_report(report, json, _facts)
+
+
+def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    return [("Size", _sizes(report)), *table_facts(report["tables"]), *display.engines(report["engines"])]
 
 
 def table_facts(tables: list[dict[str, Any]]) -> list[tuple[str, str]]:

@@ -2,8 +2,9 @@
 
 import heapq
 import random
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ from quantkit.data.documents import Document, documents
 from quantkit.data.encoder import Encoder
 from quantkit.data.sources import TEXT, file_kind, file_records, hub_records, open_text
 from quantkit.errors import QuantkitError
-from quantkit.recipe import DataOptions
+from quantkit.recipe import DataOptions, validate
 
 CORPUS = Path(__file__).parent / "calibration.jsonl.xz"
 EVALUATION_TEXT = Path(__file__).parent / "evaluation.jsonl.xz"
 MOST_ROWS = 16384  # candidates kept from a data set; several short ones may go into a row
+HELD_OUT_ROWS, HELD_OUT_LENGTH = 4, 256
 _CHARS_PER_TOKEN = 32  # more than any tokenizer averages
 
 
@@ -29,6 +31,7 @@ class Sample:
     name: str  # never a path
     rows: list[Tensor]
     bos: str
+    spare: tuple[Tensor, ...] = ()  # the next few rows of the same data
 
     @property
     def tokens(self) -> int:
@@ -91,7 +94,24 @@ def draw(
         raise QuantkitError(f"{options.dataset} has no usable rows: all are empty or too short.")
     name = (path.name if path.exists() else options.dataset) if options.dataset else "built-in"
     bos = "as given" if "start" not in vars(encoder) else "one per row" if encoder.start else "none"
-    return Sample(str(name), [torch.tensor(row) for row in chosen], bos)
+    spare: list[list[int]] = []
+    with suppress(QuantkitError):  # a fault in rows that were not asked for stops nothing
+        spare += islice(rows, 0 if seed is None else HELD_OUT_ROWS)
+    return Sample(str(name), [*map(torch.tensor, chosen)], bos, tuple(map(torch.tensor, spare)))
+
+
+def held_out(sample: Sample, encoder: Callable[[], Encoder], positions: int | None) -> tuple[Sample, bool]:
+    """A few rows to score a result on, and whether calibration has not seen them.
+
+    They are the sample's spare ones, or else built-in text. A model without a tokenizer gets the sample's own.
+    """
+    seen = {tuple(row[:HELD_OUT_LENGTH].tolist()) for row in sample.rows}
+    rows = [row for row in sample.spare if len(row) > 1 and tuple(row[:HELD_OUT_LENGTH].tolist()) not in seen]
+    if len(rows) < HELD_OUT_ROWS:
+        with suppress(QuantkitError):
+            tokens = HELD_OUT_ROWS * HELD_OUT_LENGTH
+            return draw(validate(DataOptions, {}), encoder(), positions, tokens, HELD_OUT_LENGTH, seed=None), True
+    return replace(sample, rows=[row[:HELD_OUT_LENGTH] for row in rows or sample.rows[:HELD_OUT_ROWS]]), bool(rows)
 
 
 def _passages(path: Path, size: int) -> Iterator[Document]:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from quantkit.errors import QuantkitError, gist
-from quantkit.evaluation.passes import measure
+from quantkit.errors import QuantkitError, gist, require_positive
+from quantkit.evaluation.passes import common_rows, measure
 from quantkit.evaluation.plot import check_plot, save_plot
 from quantkit.evaluation.subject import Subject, distinct_names
 from quantkit.evaluation.tasks import Suite, TaskOptions
-from quantkit.hardware import pick_device
+from quantkit.hardware import pick_device, working_on
 from quantkit.model.checkpoint import open_checkpoint
 from quantkit.progress import Progress
 from quantkit.recipe import DataOptions, validate
@@ -43,7 +43,8 @@ def compare(
     `samples` and `seq_len`.
     """
     progress = progress or Progress()
-    options, target = validate(DataOptions, data), pick_device(device, max_memory)
+    require_positive(max_memory=max_memory)
+    options, target = validate(DataOptions, data), pick_device(device)
     if isinstance(models, str | Path) or not models:
         raise QuantkitError("Give a list of one or more models.")
     picture = None if plot is None else check_plot(Path(plot), reference is not None)
@@ -61,7 +62,8 @@ def compare(
     if suite:
         suite.load(everyone)
 
-    sample = measure(subjects, original, options, max_memory, progress)
+    with working_on(target):
+        measure(subjects, original, sample := common_rows(everyone, options), max_memory, progress)
     if suite:
         suite.score(everyone, progress)
     rows = [each.result for each in subjects]

@@ -1,4 +1,4 @@
-"""Runs the reference once, then each checkpoint beside it, a layer at a time, in float32."""
+"""Runs the reference once, then each checkpoint beside it, a layer at a time."""
 
 import tempfile
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.layers import Snapshots
 from quantkit.evaluation.scores import score
 from quantkit.evaluation.subject import Subject
-from quantkit.hardware import device_memory, working_on
+from quantkit.hardware import device_memory
 from quantkit.model.activations import BATCH_TOKENS, Activations, Batch, advance, bytes_per_token, make_batches
 from quantkit.progress import Progress
 from quantkit.recipe import DataOptions
@@ -21,19 +21,18 @@ ROWS, LENGTH = 32, 512
 
 
 def measure(
-    subjects: list[Subject], reference: Subject | None, options: DataOptions, limit: float | None, progress: Progress
-) -> Sample:
-    """Adds the scores to each one's `result`, and returns what was scored."""
-    everyone = [*subjects, reference] if reference else subjects
-    with working_on(subjects[0].device), tempfile.TemporaryDirectory() as scratch:
-        sample = _draw(everyone, options)
+    subjects: list[Subject], reference: Subject | None, sample: Sample, limit: float | None, progress: Progress,
+    layers: bool = True,
+) -> None:  # fmt: skip
+    """Adds the scores to each one's `result`, and with `layers` the error after each layer."""
+    with tempfile.TemporaryDirectory() as scratch:
         batches, room = _plan(subjects, reference, sample, limit)
         original = snapshots = None
         if reference:
             room //= 2
             original = reference.model, Activations(reference.model, room, Path(scratch, "reference"))
-            snapshots = Snapshots(reference.model, batches, original[1].sibling())
-            _run(reference, batches, original[1], snapshots.keep, progress)
+            snapshots = Snapshots(reference.model, batches, original[1].sibling()) if layers else None
+            _run(reference, batches, original[1], snapshots.keep if snapshots else None, progress)
         for number, subject in enumerate(subjects):
             if number:
                 subjects[number - 1].unload()
@@ -47,10 +46,9 @@ def measure(
             hidden.clear()
     if reference:
         reference.result |= {key: subjects[0].result[f"reference_{key}"] for key in ("perplexity", "perplexity_stderr")}
-    return sample
 
 
-def _draw(everyone: list[Subject], options: DataOptions) -> Sample:
+def common_rows(everyone: list[Subject], options: DataOptions) -> Sample:
     """Rows that every model can take, and that mean the same to all."""
     first, *others = everyone
     for other in others:

@@ -28,7 +28,9 @@ class Subject:
         adapter: str | Path | None,
         device: torch.device,
         trust_remote_code: bool,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        self.dtype = dtype
         self.name, self.folder, self.device, self.trust_remote_code = name, checkpoint.folder, device, trust_remote_code
         with self.blamed():
             self._contents = contents = read_contents(checkpoint, trust_remote_code)
@@ -54,8 +56,7 @@ class Subject:
     def model(self) -> StreamedModel:
         """It holds no weights until `load`."""
         with self.blamed():
-            dense = self._contents.dense(torch.float32)
-            return StreamedModel(dense, self.device, torch.float32, self.trust_remote_code)
+            return StreamedModel(self._contents.dense(self.dtype), self.device, self.dtype, self.trust_remote_code)
 
     def encoder(self) -> Encoder:
         return Encoder(self.folder, self.model.vocabulary, self.trust_remote_code)

@@ -120,7 +120,7 @@ def descend(
     climb(0, total, _stride(total))
     gradients = inputs.pop(total)
     with _backward(model):
-        _seed(model, scored, gradients, plan.recipe.seed, progress)
+        _seed(model, scored, gradients, plan.recipe.seed + work.ranks.rank, progress)
     for index, tensors in model.read_layers(range(total - 1, lowest - 1, -1)):
         progress.stage("Measuring sensitivity", total - 1 - index, total - lowest)
         climb(max(inputs), index, 1)

@@ -1,27 +1,23 @@
 """The layer-by-layer loop: split the calibration rows to fit in memory, then solve and commit each layer."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from quantkit.hardware import GIB, device_memory, host_memory
+from quantkit.hardware import GIB, device_memory, host_memory, power_of_two
 from quantkit.loopers import backward, sensitivity
 from quantkit.loopers.capture import Capture, reference_width
 from quantkit.loopers.given import GivenLayer
 from quantkit.loopers.layer import Layer
 from quantkit.loopers.packing import adapter_tensors, packed, restore, unfolded
+from quantkit.loopers.snapshots import Snapshots
 from quantkit.loopers.work import Split, Work
 from quantkit.model.activations import Activations, Batch, advance, bytes_per_token, make_batches, state_width
-from quantkit.model.stream import StreamedModel
 from quantkit.plan import Plan
 from quantkit.progress import Progress
 
-# Snapshots of the hidden states are spaced out to average this rate, which costs a few percent of the time.
-# A resumed run gets from the last snapshot to its first unfinished layer by running the layers between.
-SNAPSHOT_BYTES_PER_SECOND = 20e6
 ONE_PASS_PADDING = 2.5  # several batches take this many times the work of one, so up to here padding is cheaper
 SMALL_BATCH = 16384  # tokens; beyond a few batches, larger ones save no passes
 MOST_SOLVER_NUMBERS = {"cpu": 1 << 24, "cuda": 1 << 29}  # larger chunks of experts are no faster
@@ -29,29 +25,15 @@ MOST_SOLVER_NUMBERS = {"cpu": 1 << 24, "cuda": 1 << 29}  # larger chunks of expe
 Final = Callable[[list[Batch], Activations], Tensor]
 
 
-class Snapshots:
-    def __init__(self, work: Work, model: StreamedModel, streams: list[Activations], batches: list[Batch]) -> None:
-        self._work, self._streams, self._batches = work, streams, len(batches)
-        numbers = len(streams) * sum(batch.ids.numel() for batch in batches) * state_width(model)
-        self._interval, self._saved = numbers * model.dtype.itemsize / SNAPSHOT_BYTES_PER_SECOND, time.monotonic()
-
-    def load(self, finished: int) -> int:
-        """Gives the layer to go on from."""
-        start, self._saved = self._work.load_snapshot(self._streams, self._batches, finished), time.monotonic()
-        return start
-
-    def save_if_due(self, layer: int) -> None:
-        if time.monotonic() - self._saved > self._interval:
-            self._work.save_snapshot(self._streams, self._batches, layer)
-            self._saved = time.monotonic()
-
-
 def run(
-    plan: Plan, work: Work, rows: list[Tensor], max_memory: float | None, progress: Progress, final: Final | None = None
+    plan: Plan, work: Work, max_memory: float | None, progress: Progress, final: Final | None = None
 ) -> Tensor | None:
-    """Gives what `final` makes of the last layer's outputs."""
-    model, length, tokens = plan.model, max(map(len, rows)), sum(map(len, rows))
-    room, numbers = room_beside_solver(plan, max_memory, work.split.solver_numbers)
+    """Gives what `final` makes of the last layer's outputs. Each rank takes a share of the rows."""
+    assert plan.sample
+    model, ranks, length = plan.model, work.ranks, max(map(len, plan.sample.rows))
+    rows = ranks.share(plan.sample.rows)
+    tokens = max(ranks.gather(sum(map(len, rows))))
+    room, numbers = min(ranks.gather(room_beside_solver(plan, max_memory, work.split.solver_numbers)))
     per_token, streams = bytes_per_token(model, length), 1 + plan.corrects_drift
     if plan.corrects_drift:  # the references, and the residual stream beside them
         per_token += (max(map(reference_width, plan.trees)) + 2 * model.width) * model.dtype.itemsize
@@ -60,21 +42,22 @@ def run(
         if 4 * fits < tokens:
             spare = room - streams * tokens * state_width(model) * model.dtype.itemsize
             fits = min(fits, SMALL_BATCH, power_of_two(max(spare // per_token, 4096)))
-        work.split = Split(max(length, min(fits, 1 << int(ONE_PASS_PADDING * tokens).bit_length())), numbers)
+        work.remember(split=Split(max(length, min(fits, 1 << int(ONE_PASS_PADDING * tokens).bit_length())), numbers))
     while True:
         batches = make_batches(rows, work.split.batch_tokens, model.device, ONE_PASS_PADDING)
-        largest = max(batch.ids.numel() for batch in batches)
+        largest = max(ranks.gather(max(batch.ids.numel() for batch in batches)))
         try:
-            if plan.measures_sensitivity:
-                sensitivity.measure(plan, work, rows, room, progress)
-            spare = room - largest * per_token
-            return _loop(plan, work, batches, Activations(model, spare, work.scratch), progress, final)
+            with ranks.together():
+                if plan.measures_sensitivity:
+                    sensitivity.measure(plan, work, rows, room, progress)
+                spare = room - largest * per_token
+                return _loop(plan, work, batches, Activations(model, spare, work.scratch), progress, final)
         except torch.OutOfMemoryError:
             if largest <= length and room <= 0 and work.split.solver_numbers <= 1:
                 raise
-        work.flush()
+        work.agree()
         numbers, room = (work.split.solver_numbers // 2, room // 2) if largest > length else (1, 0)
-        work.split = Split(max(length, largest // 2), max(numbers, 1))
+        work.remember(split=Split(max(length, largest // 2), max(numbers, 1)))
         progress.note(f"Out of memory. Going on with batches of at most {work.split.batch_tokens:,} tokens.")
 
 
@@ -99,11 +82,6 @@ def room_beside_solver(plan: Plan, max_memory: float | None, numbers: int = 0) -
     room = device_memory(plan.model.device, max_memory) - _solver_bytes(plan)
     numbers = numbers or _solver_numbers(plan, room)
     return room - numbers * _copies(plan) * 4, numbers
-
-
-def power_of_two(size: int) -> int:
-    """Rounded down, so that small changes in free memory do not change the split, and with it the bytes."""
-    return 1 << (max(size, 1).bit_length() - 1)
 
 
 def _copies(plan: Plan) -> int:
@@ -138,7 +116,7 @@ def _loop(
     snapshots = Snapshots(work, model, [hidden, original] if original else [hidden], batches)
     start = snapshots.load(finished)
     for index, tensors in model.read_layers(range(start, total)):
-        layer = (GivenLayer if plan.given else Layer)(plan, index, tensors)
+        layer = (GivenLayer if plan.given else Layer)(plan, index, tensors, work.ranks)
         if index < finished:
             progress.stage("Catching up", index - start, finished - start)
             restore(layer, work.layer_tensors(index))
@@ -150,10 +128,12 @@ def _loop(
         progress.stage("Quantizing", index, total)
         measured = sensitivity.Sensitivity(work, index, model) if plan.measures_sensitivity else None
         Capture(layer, batches, hidden, original, measured, work.split.solver_numbers).run()
-        modules, shard = layer.report(), {} if plan.given else packed(layer)
-        state = unfolded(layer) | adapter_tensors(layer)
-        work.commit_layer(index, shard, state, partial(progress.layer_finished, index), modules)
-        del layer, shard, state
+        if work.ranks.leads:
+            modules, shard = layer.report(), {} if plan.given else packed(layer)
+            state = unfolded(layer) | adapter_tensors(layer)
+            work.commit_layer(index, shard, state, partial(progress.layer_finished, index), modules)
+            del shard, state
+        del layer
         if index + 1 < total:
             snapshots.save_if_due(index + 1)
     return final(batches, hidden) if final else None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from quantkit.loopers.experts import ExpertSolver
 from quantkit.loopers.layer import Inputs, Layer
-from quantkit.loopers.peaks import watching
+from quantkit.loopers.peaks import pool_peaks, watching
 from quantkit.loopers.routes import Arrivals
 from quantkit.loopers.sensitivity import Sensitivity
 from quantkit.model.activations import PIECE, Activations, Batch, middle_token
@@ -86,6 +86,7 @@ class Capture:
                     self.queue.rotate(-1)
         if self.pending:
             raise self.model.unsupported(f"the data did not reach every Linear of layer {self.index}")
+        pool_peaks(self.layer)
 
     def _forward(self, number: int, states: Activations) -> State:
         state = states[number]
@@ -157,8 +158,11 @@ class Capture:
             ExpertSolver(self.layer, group, group.second, self.arrivals).run(self.solver_numbers, outputs)
             self.arrivals.clear()
         elif self.hessian:
-            sample = torch.cat(self.tokens)[None].float() if self.tokens else None
-            self.layer.solve(group, Inputs(self.hessian.finish(), self.drift, outputs, sample=sample))
+            ranks = self.layer.ranks
+            sample = torch.cat(ranks.gather(torch.cat(self.tokens)))[None].float() if self.tokens else None
+            if self.drift:
+                ranks.sum_(self.drift.sums)
+            self.layer.solve(group, Inputs(ranks.sum_(self.hessian.finish()), self.drift, outputs, sample=sample))
         self._start_group()
         self.running |= (solved := self.layer.decoded(group))
         self.model.put(self.index, solved)
@@ -174,7 +178,7 @@ class Capture:
         batch = self.batches[number]
         self.hessian = self.hessian or Hessian(group.columns, self.model.device)
         if self.layer.balances_inputs(group):
-            step = sample_step(self.batches[-1].span.stop)
+            step = sample_step(self.batches[-1].span.stop * self.layer.ranks.size)
             self.tokens.append(x[-batch.span.start % step :: step].clone())
         weights = self.sensitivity.token_weights(group, batch) if self.sensitivity else None
         if weights is None and not writer and isinstance(self.stream, Tensor):
@@ -199,4 +203,4 @@ class Capture:
             if weights is not None:
                 part, miss = part * weights[start:stop], miss.mul_(weights[start:stop])
             self.hessian.add(part)
-            self.drift.add((number + (start >= middle)) % 2, part, miss)
+            self.drift.add((self.layer.ranks.rank + number + (start >= middle)) % 2, part, miss)

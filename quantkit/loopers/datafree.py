@@ -1,4 +1,7 @@
-"""The loop for jobs that run no layer: several shards are read, and several written, while the device works on one."""
+"""The loop for jobs that run no layer: several shards are read, and several written, while the device works on one.
+
+Each rank takes a share of the shards.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,9 +22,9 @@ def run(
     """`change` makes a shard and its rows of the report from what `read` gives, which takes at most `largest` bytes."""
     room = min(device_memory(work.device, max_memory), host_memory())
     work.behind = max(1, depth := min(MOST_AT_ONCE[work.device.type], room // (4 * largest)))
-    steps = [step for step in range(work.layers) if step not in work.records]
-    for done, (step, tensors) in enumerate(prefetched(read, steps, work.device, depth), work.layers - len(steps)):
-        progress.stage(title, done, work.layers)
+    left = [step for step in range(work.layers) if step not in work.records]
+    for step, tensors in prefetched(read, work.ranks.share(left), work.device, depth):
+        progress.stage(title, work.layers - len(left) + left.index(step), work.layers)
         shard, modules = change(step, tensors)
         work.commit_layer(step, shard, {}, partial(progress.layer_finished, step), modules)
         del shard

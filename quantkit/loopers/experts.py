@@ -1,6 +1,7 @@
 """Solving a mixture of experts a chunk at a time, from the tokens that reached it.
 
-Only one chunk's Hessians exist at once. Those of all experts can be several times larger than their weights.
+Only one chunk's Hessians exist at once. Those of all experts can be several times larger than their weights. For the
+same reason, ranks exchange the tokens and not the Hessians, and each solves some experts from all of them.
 """
 
 import torch
@@ -24,6 +25,7 @@ class ExpertSolver:
         self.layer, self.model, self.arrivals = layer, layer.plan.model, arrivals
         self.first, self.second = first, second
         self.block = self.model.experts[self.model.path(layer.index, first.inlet)]
+        arrivals.pool(layer.ranks)
         self.routes, counts = arrivals.routes(first.experts, self.block.layout.weighs_inputs, self.model.device)
         self.worth = torch.stack([*map(worth, self.routes)])
         layer.tokens |= {first.first: counts, second.first: counts}
@@ -33,11 +35,14 @@ class ExpertSolver:
         if self.layer.lacks_factors(self.first):
             self.layer.share_factors(self.first, self._pooled())
         each = max(group.columns * (group.columns + group.rows) for group in (self.first, self.second))
-        experts, size = range(self.first.experts), max(1, most_numbers // each)
-        for start in experts[::size]:
-            chunk = slice(start, start + size)
+        experts, size, ranks = range(self.first.experts), max(1, most_numbers // each), self.layer.ranks
+        own = experts[len(experts) * ranks.rank // ranks.size : len(experts) * (ranks.rank + 1) // ranks.size]
+        for start in own[::size]:
+            chunk = slice(start, min(start + size, own.stop))
             solution = self.layer.solve(self.first, self._first_inputs(experts[chunk]), chunk)
             self.layer.solve(self.second, self._second_inputs(experts[chunk], solution, outputs), chunk)
+        self.layer.pool(self.first)
+        self.layer.pool(self.second)
 
     def _pooled(self) -> Inputs:
         table, device = self.arrivals.tables["x"], self.model.device

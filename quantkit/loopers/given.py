@@ -8,6 +8,7 @@ from quantkit.loopers.layer import Inputs, Layer
 from quantkit.model.alignment import balanced, not_the_original
 from quantkit.model.tree import InputGroup
 from quantkit.plan import Plan
+from quantkit.ranks import Ranks
 
 MOST_ERROR = 0.95  # of a weight's own size. An unrelated matrix is off by about 1.4, and 1-bit codes by less than 0.8
 
@@ -15,10 +16,10 @@ MOST_ERROR = 0.95  # of a weight's own size. An unrelated matrix is off by about
 class GivenLayer(Layer):
     """Its source is the original's, in the basis of the quantized model. Its tree has no absorbers and no experts."""
 
-    def __init__(self, plan: Plan, index: int, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, plan: Plan, index: int, tensors: dict[str, Tensor], ranks: Ranks) -> None:
         assert plan.given
         stored = plan.given.read_layer(index)
-        super().__init__(plan, index, balanced(plan.probed[index], tensors, stored))
+        super().__init__(plan, index, balanced(plan.probed[index], tensors, stored), ranks)
         self.stored = stored
         for name in self.tree.shapes:
             wanted = self.source[f"{name}.weight"].float()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from quantkit.processors.gptq import gptq
 from quantkit.processors.paroquant import paroquant
 from quantkit.processors.rtn import rtn
 from quantkit.processors.statistics import diagonal, energy, sample_step, steady, temper
+from quantkit.ranks import ALONE, Ranks
 from quantkit.schemes import settings
 
 ROUNDED_AT_ONCE = 1 << 25  # weights of experts
@@ -73,8 +74,8 @@ class Layer:
     """Channel factors are folded only when the layer is packed. Until then it runs with its own norms, and with each
     quantized weight divided by its factors, so that inputs computed before a solve stay valid after it."""
 
-    def __init__(self, plan: Plan, index: int, tensors: dict[str, Tensor]) -> None:
-        self.plan, self.index, self.tree = plan, index, plan.trees[index]
+    def __init__(self, plan: Plan, index: int, tensors: dict[str, Tensor], ranks: Ranks = ALONE) -> None:
+        self.plan, self.index, self.tree, self.ranks = plan, index, plan.trees[index], ranks
         self.source = tensors
         self.solved: dict[str, list[Solution]] = defaultdict(list)  # experts come in several chunks
         self.tokens: dict[str, list[int]] = {}  # for each expert of a stack
@@ -163,6 +164,12 @@ class Layer:
             self._adapt(group, target, inputs.hessian)
         return solution
 
+    def pool(self, group: InputGroup) -> None:
+        """Once each rank has solved its run of a group's experts, give every rank all of them."""
+        for name in group.linears:
+            shares = self.ranks.gather((self.solved[name], self._energies[name]))
+            self.solved[name], self._energies[name] = ([*chain(*lists)] for lists in zip(*shares, strict=True))
+
     def _adapt(self, group: InputGroup, target: Tensor, hessian: Tensor) -> None:
         """Fit an adapter to what each Linear still misses of the target."""
         recipe, damped = self.plan.recipe, self._tempered(hessian)[0]
@@ -196,6 +203,7 @@ class Layer:
             inputs.outputs,
             inputs.sample,
             self._linears(group),
+            ALONE if group.experts else self.ranks,  # those are shared out whole
         )
         if treatment.grid.codebook:
             return exl3(problem, recipe.effort, recipe.seed, self.plan.trial)

@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from quantkit.errors import QuantkitError
-from quantkit.loopers.files import sync, write_json
+from quantkit.errors import QuantkitError, some
+from quantkit.loopers.card import CARD, with_section
+from quantkit.loopers.files import hashed, sync, write_json
 from quantkit.loopers.work import Work, only_cleanup_left, work_folder
 from quantkit.model.checkpoint import CONFIG, INDEX, QUANTIZATION_FILES, Checkpoint, files_in, read_json
 from quantkit.recipe import as_yaml
@@ -48,7 +49,7 @@ def most_bytes_beside_tensors(source: Checkpoint, tensors: list[str], linears: l
     """A bound for any mix of widths. `known` is what the configs and the report hold for one width.
 
     A tensor is named in its shard's header and in the index. A Linear has a row in the report, and may come to be
-    named in the config and in the recipe.
+    named in the config, the recipe and the card.
     """
     names = sum(2 * len(name) + 160 for name in tensors) + sum(8 * len(name) + 600 for name in linears)
     return side_bytes(source, source.other_files()[0]) + names + len(json.dumps(known, indent=2)) + 32_000
@@ -64,48 +65,51 @@ def check_space(output: Path, needed: int) -> None:
         )
 
 
-def publish(
-    output: Path,
-    source: Checkpoint,
-    side_files: list[Path],
-    configs: dict[str, Any],
-    work: Work,
-    report: dict[str, Any],
-) -> dict[str, Any]:
-    """Complete the folder and rename it into place. Gives the report as saved."""
-    result = work.result
-    weights = [result / name for name in report.get("files", ())]
-    for path in side_files:
-        _copy(source.folder / path, result / path)
+def assemble(
+    source: Checkpoint, side_files: list[Path], configs: dict[str, Any], work: Work, made: list[str]
+) -> set[str]:
+    """Make the work's result a whole model, given the files that the job has `made` itself. Gives all files' names."""
+    result, weights = work.result, set(made)
+    if damaged := work.damaged():
+        raise QuantkitError(f"{some(damaged)} changed on disk during the run. Run the same command to make it again.")
     if work.shards == result:
         sizes = {name: size for record in work.records.values() for name, size in record["tensors"].items()}
         places = {name: work.shard(step).name for step, record in work.records.items() for name in record["tensors"]}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": dict(sorted(places.items()))}
         write_json(result / INDEX, index)
-        weights += [*map(work.shard, sorted(work.records)), result / INDEX]
-    files = {*map(str, side_files), *(str(path.relative_to(result)) for path in weights), REPORT, *configs}
-    if "recipe" in report:
-        (result / RECIPE).write_text(as_yaml(report["recipe"]), encoding="utf-8")
-        files.add(RECIPE)
-    report = report | {"files": sorted(files)}
+        weights |= {*(work.shard(step).name for step in work.records), INDEX}
+    for path in (path for path in files_in(result) if str(path) not in weights):  # left by a stopped run
+        (result / path).unlink()
+    for path in side_files:
+        _copy(source.folder / path, result / path)
+    for name in sorted(configs, key=CONFIG.__eq__):  # with that one it is a model
+        write_json(result / name, configs[name])
+    return {*map(str, side_files), *weights, *configs}
 
-    replacing = (output / REPORT).is_file()
-    # A shard has its full size from the start, so after a power cut it could load with zeros for weights.
-    if work.durable or replacing:
-        for path in weights:
-            sync(path)
-    if replacing:  # what the user has added to the old result stays
-        ours = {*files, *QUANTIZATION_FILES, *read_json(output / REPORT).get("files", ())}
+
+def publish(output: Path, work: Work, files: set[str], report: dict[str, Any]) -> dict[str, Any]:
+    """Add what describes the assembled result, and rename it into place. Gives the report as saved."""
+    result, replacing = work.result, (output / REPORT).is_file()
+    described = {CARD, REPORT, *[RECIPE] * ("recipe" in report)}
+    report = report | {"files": sorted(files | described)}
+    if replacing:  # what the user has added to the old result stays, and so does their card if the source has none
+        ours = {*report["files"], *QUANTIZATION_FILES, *read_json(output / REPORT).get("files", ())} - ({CARD} - files)
         for path in files_in(output):
             if str(path) not in ours and not path.match("model*.safetensors"):
                 _copy(output / path, result / path)
+    card = result / CARD
+    card.write_bytes(with_section(card.read_bytes() if card.exists() else b"", report))
+    if "recipe" in report:
+        (result / RECIPE).write_text(as_yaml(report["recipe"]), encoding="utf-8")
     write_json(result / REPORT, report)
-    for name in sorted(configs, key=CONFIG.__eq__):  # with that one it is a model
-        write_json(result / name, configs[name])
+    # A shard has its full size from the start, so after a power cut it could load with zeros for weights.
+    for name in report["files"] if work.durable or replacing else described:
+        sync(result / name)
     sync(result)
+    work.remember(published=hashed(result, [result / REPORT]))
     if replacing:
-        shutil.rmtree(work.folder / "replaced", ignore_errors=True)
-        output.rename(work.folder / "replaced")
+        shutil.rmtree(work.replaced, ignore_errors=True)
+        output.rename(work.replaced)
     result.rename(output)  # fails rather than replace a folder that holds anything
     sync(output.parent)
     return report

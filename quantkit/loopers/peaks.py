@@ -21,6 +21,11 @@ def _keep(layer: Layer, name: str, x: Tensor, matrix: int = 0, matrices: int = 1
     torch.maximum(peaks, torch.maximum(x.amax(0), -x.amin(0)), out=peaks)
 
 
+def pool_peaks(layer: Layer) -> None:
+    for peaks in layer.ranks.gather(layer.peaks.copy()):
+        layer.peaks |= {name: torch.maximum(layer.peaks.get(name, each), each) for name, each in peaks.items()}
+
+
 @contextmanager
 def watching(layer: Layer, batch: Batch) -> Iterator[None]:
     """While a batch runs. One that comes again changes no peak."""

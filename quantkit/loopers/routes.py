@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quantkit.model.activations import PIECE, Activations, Batch
+from quantkit.ranks import Ranks
 
 # An expert with fewer tokens than this for each column borrows the rest from all tokens, with this emphasis. Unlike a
 # pooled Hessian, borrowed tokens also reach its second projection, whose channels no other expert shares.
@@ -43,6 +44,15 @@ class Arrivals:
                 if name not in self.tables:
                     self.tables[name] = self._store.table(self._batches[-1].span.stop, tensor)
                 self.tables[name][batch.span] = tensor
+
+    def pool(self, ranks: Ranks) -> None:
+        """Extend the tables to the tokens of all ranks."""
+        counts = ranks.gather(len(self.tables["x"]))
+        for name, own in () if ranks.alone else self.tables.items():
+            self.tables[name] = whole = self._store.table(sum(counts), own)
+            for start in range(0, max(counts), PIECE):
+                for part, piece in zip(whole.split(counts), ranks.gather(own[start : start + PIECE]), strict=True):
+                    part[start : start + PIECE] = piece
 
     def rows(self, name: str, tokens: Tensor) -> Tensor:
         table = self.tables[name]

@@ -18,6 +18,7 @@ from quantkit.model.tree import InputGroup, LayerTree
 from quantkit.plan import Plan
 from quantkit.processors.statistics import Hessian
 from quantkit.progress import Progress
+from quantkit.ranks import Ranks
 
 
 class Sensitivity:
@@ -25,11 +26,12 @@ class Sensitivity:
 
     def __init__(self, work: Work, index: int, model: StreamedModel) -> None:
         self._entries, self._model = work.sensitivity(index), model
-        self._tokens = {name: e.read(model.device) for name, e in self._entries.items() if name.endswith(".tokens")}
+        own = f".tokens.{work.ranks.rank}"
+        self._tokens = {k.removesuffix(own): e.read(model.device) for k, e in self._entries.items() if k.endswith(own)}
 
     def token_weights(self, group: InputGroup, batch: Batch) -> Tensor:
         """What to multiply each token's inputs by, as a column."""
-        return self._tokens[f"{group.first}.tokens"][batch.span, None].sqrt().to(self._model.dtype)
+        return self._tokens[group.first][batch.span, None].sqrt().to(self._model.dtype)
 
     def outputs(self, group: InputGroup) -> Tensor:
         return self._entries[f"{group.first}.outputs"].read(self._model.device).float()
@@ -52,12 +54,13 @@ def disk_needs(plan: Plan) -> int:
 
 def measure(plan: Plan, work: Work, rows: list[Tensor], room: int, progress: Progress) -> None:
     """Measure every unfinished layer, unless that has been done."""
-    if all(work.has_sensitivity(index) for index in range(work.finished_layers(), len(plan.trees))):
+    layers = work.ranks.share(range(work.finished_layers(), len(plan.trees)))
+    if all(work.ranks.gather(all(map(work.has_sensitivity, layers)))):
         return
     batches = make_batches(rows, min(batch_tokens(plan.model), work.split.batch_tokens // 4), plan.model.device)
     for step in descend(plan, work, batches, 0, room, progress):
-        work.save_sensitivity(step.index, _Measurement(step, plan.trees[step.index]).run())
-    work.flush()
+        work.save_sensitivity(step.index, _Measurement(step, plan.trees[step.index]).run(work.ranks))
+    work.agree()
 
 
 def _row_sizes(weight: Tensor) -> Tensor:
@@ -79,11 +82,11 @@ class _Measurement:
             for group, size in zip(tree.groups, self.sizes, strict=True)
         ]
 
-    def run(self) -> dict[str, Tensor]:
+    def run(self, ranks: Ranks) -> dict[str, Tensor]:
         for reached in self.step.passes(chain(*map(outlets, self.tree.groups))):
             reached.arguments.clear()
             self._add(reached.batch, reached.gradients)
-        return self._results()
+        return self._results(ranks)
 
     def _add(self, batch: Batch, gradients: dict[str, Tensor]) -> None:
         for place, group in enumerate(self.tree.groups):
@@ -96,11 +99,12 @@ class _Measurement:
             else:
                 self.outputs[place] += shares @ squares
 
-    def _results(self) -> dict[str, Tensor]:
+    def _results(self, ranks: Ranks) -> dict[str, Tensor]:
         """Scaled to a mean of 1. With few tokens, or no finite gradient, all tokens and outputs come to count alike."""
         results: dict[str, Tensor] = {}
-        for group, tokens, sums in zip(self.tree.groups, map(torch.cat, self.tokens), self.outputs, strict=True):
-            outputs = sums.finish()[0] if isinstance(sums, Hessian) else sums
+        for group, own, sums in zip(self.tree.groups, map(torch.cat, self.tokens), self.outputs, strict=True):
+            outputs = ranks.sum_(sums.finish()[0] if isinstance(sums, Hessian) else sums)
+            tokens = torch.cat(shares := ranks.gather(own))
             diagonal = outputs.diagonal() if outputs.ndim == 2 else outputs
             trust = len(tokens) / (len(tokens) + self.model.width)
             outputs *= trust / diagonal.mean()
@@ -108,5 +112,7 @@ class _Measurement:
             tokens = tokens * (trust / tokens.mean()) + (1 - trust)
             if not (tokens.isfinite().all() & outputs.isfinite().all()):
                 tokens, outputs = torch.ones_like(tokens), outputs.new_ones(len(outputs))
-            results |= {f"{group.first}.tokens": tokens, f"{group.first}.outputs": outputs.bfloat16()}
+            results[f"{group.first}.outputs"] = outputs.bfloat16()
+            for rank, share in enumerate(tokens.split([*map(len, shares)])):
+                results[f"{group.first}.tokens.{rank}"] = share
         return results

@@ -9,8 +9,8 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.formats.codec import Linear
 from quantkit.grids import Quantized
-from quantkit.hardware import device_memory
-from quantkit.loopers.calibrated import Snapshots
+from quantkit.hardware import device_memory, power_of_two
+from quantkit.loopers.snapshots import Snapshots
 from quantkit.loopers.work import Split, Work
 from quantkit.model.activations import BATCH_TOKENS, Activations, Batch, advance, bytes_per_token, make_batches
 from quantkit.model.rehearsal import head_input
@@ -21,6 +21,7 @@ from quantkit.processors.exl3 import exl3
 from quantkit.processors.statistics import Hessian, energy, temper
 from quantkit.processors.table import DAMPING, quantize_rows
 from quantkit.progress import Progress
+from quantkit.ranks import Ranks
 from quantkit.tables import Tables, Task
 
 WEIGHTS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 26}
@@ -36,7 +37,7 @@ def needs_states(tables: Tables, work: Work) -> bool:
     return any(task.calibrated for task in unfinished(tables, work).values())
 
 
-def head_hessian(model: StreamedModel, batches: list[Batch], hidden: Activations) -> Tensor:
+def head_hessian(model: StreamedModel, ranks: Ranks, batches: list[Batch], hidden: Activations) -> Tensor:
     """From what the last layer hands over."""
     hessian = None
     for number, batch in enumerate(batches):
@@ -44,8 +45,8 @@ def head_hessian(model: StreamedModel, batches: list[Batch], hidden: Activations
         hessian = hessian or Hessian(x.shape[1], model.device)
         hessian.add(x)
     assert hessian
-    require_finite({"The input of the head": (result := hessian.finish())})
-    return temper(result, batches[-1].span.stop)
+    require_finite({"The input of the head": (result := ranks.sum_(hessian.finish()))})
+    return temper(result, sum(ranks.gather(batches[-1].span.stop)))
 
 
 def run_to_head(
@@ -55,7 +56,7 @@ def run_to_head(
     room = (device_memory(model.device, max_memory) - 4 * model.layer_bytes) // 2
     if not work.split.batch_tokens:
         fits = room // bytes_per_token(model, max(map(len, rows)))
-        work.split = Split(min(BATCH_TOKENS[model.device.type], 1 << max(fits, 1).bit_length() - 1))
+        work.remember(split=Split(min(BATCH_TOKENS[model.device.type], power_of_two(fits))))
     batches, total = make_batches(rows, work.split.batch_tokens, model.device), len(model.layers)
     hidden = Activations(model, room, work.scratch)
     snapshots = Snapshots(work, model, [hidden], batches)
@@ -65,7 +66,7 @@ def run_to_head(
         progress.stage("Running the layers", index, total)
         advance(model, index, tensors, batches, hidden)
         snapshots.save_if_due(index + 1)
-    return head_hessian(model, batches, hidden)
+    return head_hessian(model, work.ranks, batches, hidden)
 
 
 def write(tables: Tables, work: Work, hessian: Tensor | None, seed: int, progress: Progress) -> None:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from quantkit.hardware import power_of_two
 from quantkit.loopers.backward import Reached, Step, batch_tokens, descend, outlets
-from quantkit.loopers.calibrated import power_of_two, room_beside_solver
+from quantkit.loopers.calibrated import room_beside_solver
 from quantkit.loopers.capture import Capture
 from quantkit.loopers.layer import Layer
 from quantkit.loopers.work import Work
@@ -26,9 +27,7 @@ SCORED_TOKENS = 32768  # and at least 8 rows
 PLAUSIBLE = 2.0  # nats. A usable model loses far less at 4 bits
 
 
-def measure(
-    plan: Plan, work: Work, max_memory: float | None, trust_remote_code: bool, progress: Progress
-) -> dict[str, float]:
+def measure(plan: Plan, work: Work, max_memory: float | None, progress: Progress) -> dict[str, float]:
     """The KL for each token that a Linear, or a block of experts, causes at the plan's width. By name in memory.
 
     Where keys share a huge offset, as Pythia's do, attention's gradient is a difference that bfloat16 turns to noise.
@@ -37,26 +36,28 @@ def measure(
     if plan.model.dtype == torch.float32 or sum(filter(isfinite, losses.values())) < PLAUSIBLE:
         return losses
     progress.note("This model's gradients are too noisy in bfloat16, so they are measured again in float32.")
-    return _measure(in_float32(plan, trust_remote_code), work, max_memory, progress)
+    return _measure(in_float32(plan), work, max_memory, progress)
 
 
 def _measure(plan: Plan, work: Work, max_memory: float | None, progress: Progress) -> dict[str, float]:
     assert plan.sample
     model, fitted, others = plan.model, plan.sample.rows[::2], plan.sample.rows[1::2] or plan.sample.rows
-    scored = others[: max(sum(total <= SCORED_TOKENS for total in accumulate(map(len, others))), 8)]
+    scored = others[: max(sum(total <= SCORED_TOKENS for total in accumulate(map(len, others))), 8, work.ranks.size)]
     recipe = plan.recipe.model_copy(
         update={"effort": "balanced" if plan.corrects_drift else "fast", "adapter_rank": None}
     )
     plan = replace(plan, recipe=recipe, sample=replace(plan.sample, rows=fitted), trial=True)
-    room, numbers = room_beside_solver(plan, max_memory)
+    room, numbers = min(work.ranks.gather(room_beside_solver(plan, max_memory)))
     fits = power_of_two(room // (8 * bytes_per_token(model, max(map(len, fitted + scored)))))
-    first, second = (make_batches(rows, min(fits, batch_tokens(model)), model.device) for rows in (fitted, scored))
+    most = min(fits, batch_tokens(model))
+    first, second = (make_batches(work.ranks.share(rows), most, model.device) for rows in (fitted, scored))
     losses, tokens = dict[str, float](), sum(map(len, scored))
     for step in descend(plan, work, first + second, len(first), room, progress):
-        layer = Layer(plan, step.index, step.tensors)
+        layer = Layer(plan, step.index, step.tensors, work.ranks)
         Capture(layer, first, step.inputs, None, None, numbers).run()
         sums = _sums(step, layer)
-        losses |= {model.path(step.index, name): float(total) / (2 * tokens) for name, total in sums.items()}
+        for name, total in sums.items():
+            losses[model.path(step.index, name)] = float(work.ranks.sum_(total)) / (2 * tokens)
         del layer
     return dict(reversed(losses.items()))
 

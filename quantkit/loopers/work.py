@@ -5,17 +5,16 @@ model/              the result so far; it has no config.json, so nothing takes i
 shards/             the shards, if the result is to be made of them and they are not part of it
 step-N.json         says that shard N is finished: its report and the hashes of its files
 step-N.safetensors  what a resumed run needs to run layer N again
-hidden-N/           a snapshot of the input to layer N
 sensitivity-N.*     what the backward pass measured of layer N, and its hash
+rank-R/hidden-N/    a snapshot of the input to layer N, for the rows of rank R
+replaced/           the earlier result, from the moment that the new one takes its place
 """
 
-import json
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from itertools import product
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +23,9 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, some
-from quantkit.loopers.files import digest, sync, write_json
-from quantkit.model.activations import Activations, read_state, write_state
+from quantkit.loopers.files import changed, hashed, read_intact, read_record, sync, write_record
 from quantkit.model.shards import Entry, list_shard, write_tensors
+from quantkit.ranks import Ranks
 
 
 class Split(NamedTuple):
@@ -42,70 +41,95 @@ def work_folder(output: Path) -> Path:
 
 def only_cleanup_left(output: Path) -> bool:
     """Whether a run was stopped after it had published its result."""
-    folder = work_folder(output)
-    return (folder / "job.json").exists() and not (folder / "model").exists() and output.exists()
+    published = read_record(work_folder(output) / "job.json").get("published", {})
+    return bool(published) and not changed(output, published)
 
 
 @contextmanager
 def open_work(
-    output: Path, layers: int, shards: int, device: torch.device, job: dict[str, Any], restart: bool
+    output: Path, layers: int, shards: int, ranks: Ranks, job: dict[str, Any], restart: bool
 ) -> Iterator["Work"]:
     """Begin `job`, or resume it. Other unfinished work is an error, or with `restart` is thrown away."""
-    folder = work_folder(output)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / "lock").acquire(blocking=False)
-    except Timeout:
-        raise QuantkitError(f"Another run is writing {output}. Wait for it, or choose another output.") from None
-    with lock:
-        work = Work(folder, layers, shards, device, job, restart)
-        with work.writers, work.carriers:  # a layer that is being written is finished, whatever stops the run
-            yield work
+    work = Work(work_folder(output), layers, shards, ranks)
+    with ExitStack() as stack:
+        if ranks.leads:
+            work.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(work.folder / "lock").acquire(blocking=False))
+            except Timeout:
+                raise QuantkitError(
+                    f"Another run is writing {output}. Wait for it, or choose another output."
+                ) from None
+            if work.replaced.exists() and not output.exists():  # stopped between the two renames
+                work.replaced.rename(output)
+            work.begin(job, restart)
+        work.join()
+        stack.callback(work.carriers.shutdown, cancel_futures=True)
+        stack.enter_context(work.writers)  # a layer that is being written is finished, whatever stops the run
+        yield work
 
 
 class Work:
-    def __init__(
-        self, folder: Path, layers: int, shards: int, device: torch.device, job: dict[str, Any], restart: bool
-    ) -> None:
-        self.folder, self.result, self.scratch = folder, folder / "model", folder / "scratch"
-        self.layers, self.steps, self.device = layers, shards, device
-        self._state = _read(folder / "job.json")
-        if self._state and (changes := _differences(self._state["job"], job)):
-            if not restart:
-                raise QuantkitError(
-                    f"{folder} holds unfinished work for another job: {some(changes)}. "
-                    "Run the original command to finish it, or add --force to start again."
-                )
-            self._state = {}
-        if not self._state:
-            (folder / "job.json").unlink(missing_ok=True)
-            self._clear()
-            self.result.mkdir()
-            self._state = {"job": job, "split": Split()}
-            write_json(folder / "job.json", self._state)
-        records = {step: _read(folder / f"step-{step}.json") for step in range(self.steps)}
-        self.records = {step: record for step, record in records.items() if _intact(folder, record)}
+    """All ranks see the one folder. Only the leader writes job.json."""
+
+    def __init__(self, folder: Path, layers: int, shards: int, ranks: Ranks) -> None:
+        self.folder, self.result, self.replaced = folder, folder / "model", folder / "replaced"
+        self.own = folder / f"rank-{ranks.rank}"
+        self.scratch = self.own / "scratch"
+        self.layers, self.steps, self.ranks, self.device = layers, shards, ranks, ranks.device
+        self.records: dict[int, dict[str, Any]] = {}  # of the finished steps
         self.durable = True  # whether to wait until the disk has each shard
         self.shards = self.result
         self.behind = 1  # how many layers may wait in memory to be written
         self.writers, self.carriers = ThreadPoolExecutor(16), ThreadPoolExecutor(2)
+        self._state: dict[str, Any] = {}
         self._writing: deque[Future[None]] = deque()
         self._carrying: list[Future[None]] = []
+
+    def begin(self, job: dict[str, Any], restart: bool) -> None:
+        self._state = read_record(self.folder / "job.json")
+        if self._state and (changes := _differences(self._state["job"], job)):
+            if not restart:
+                raise QuantkitError(
+                    f"{self.folder} holds unfinished work for another job: {some(changes)}. "
+                    "Run the original command to finish it, or add --force to start again."
+                )
+            self._state = {}
+        if not self._state:
+            (self.folder / "job.json").unlink(missing_ok=True)
+            self._clear()
+            self.remember(job=job, split=Split())
+        self.result.mkdir(exist_ok=True)
+
+    def join(self) -> None:
+        """Take on the leader's state, and find the steps that are finished."""
+        self._state = self.ranks.gather(self._state)[0]
+        if not (self.folder / "job.json").is_file():
+            raise QuantkitError(f"Rank {self.ranks.rank} does not see {self.folder}. Write to a shared file system.")
+        self.own.mkdir(exist_ok=True)
+        records = {step: read_intact(self.folder / f"step-{step}.json") for step in self.ranks.share(range(self.steps))}
+        self.records = {step: record for step, record in records.items() if record}
+        self.agree()
+
+    def agree(self) -> None:
+        """Wait until every rank has written its layers, and learn of them."""
+        self.flush()
+        for records in self.ranks.gather(self.records.copy()):
+            self.records |= records
 
     @property
     def split(self) -> Split:
         return Split(*self._state["split"])
 
-    @split.setter
-    def split(self, split: Split) -> None:
-        self._state["split"] = split
-        write_json(self.folder / "job.json", self._state)
+    def remember(self, **entries: Any) -> None:
+        self._state |= entries
+        if self.ranks.leads:
+            write_record(self.folder / "job.json", self._state)
 
     def remembered(self, key: str, make: Callable[[], Any]) -> Any:
         """What `make` gave in an earlier run, if it got that far."""
         if key not in self._state:
-            self._state[key] = make()
-            write_json(self.folder / "job.json", self._state)
+            self.remember(**{key: make()})
         return self._state[key]
 
     def shard(self, step: int) -> Path:
@@ -155,23 +179,23 @@ class Work:
             self._commit(step, shards[step - self.layers](), {}, [])
 
         steps = (step for step in range(self.layers, self.layers + len(shards)) if step not in self.records)
-        self._carrying = [self.carriers.submit(carry, step) for step in steps]
+        self._carrying = [self.carriers.submit(carry, step) for step in steps if self.ranks.leads]
 
     def _commit(self, step: int, shard: dict[str, Tensor], state: dict[str, Tensor], modules: Any) -> None:
-        files = {}
+        paths = []
         for path, tensors in ((self.shard(step), shard), (self.folder / f"step-{step}.safetensors", state)):
             if tensors:
                 write_tensors(draft := self.folder / f"step-{step}.draft", tensors)
                 if self.durable:
                     sync(draft)
                 path.parent.mkdir(exist_ok=True)
-                files[str(path.relative_to(self.folder))] = digest(draft.replace(path))
+                paths.append(draft.replace(path))
         record = {
-            "files": files,
+            "files": hashed(self.folder, paths),
             "tensors": {name: tensor.nbytes for name, tensor in shard.items()},
             "modules": modules,
         }
-        write_json(self.folder / f"step-{step}.json", record)
+        write_record(self.folder / f"step-{step}.json", record)
         self.records[step] = record
 
     def flush(self, everything: bool = False, leave: int = 0) -> None:
@@ -182,39 +206,22 @@ class Work:
             if everything or carrying.done():
                 carrying.result()
 
-    def save_snapshot(self, streams: list[Activations], batches: int, layer: int) -> None:
-        """Not synced: its hashes show a damaged one, and then the finished layers are run again."""
-        self.flush()
-        older = list(self.folder.glob("hidden-*"))
-        folder, states = self.folder / f"hidden-{layer}", enumerate(product(streams, range(batches)))
-        paths = [write_state(folder, place, hidden[batch]) for place, (hidden, batch) in states]
-        record = {"batch_tokens": self.split.batch_tokens, "files": {path.name: digest(path) for path in paths}}
-        write_json(folder / "snapshot.json", record)
-        for stale in set(older) - {folder}:
-            shutil.rmtree(stale)
-
-    def load_snapshot(self, streams: list[Activations], batches: int, finished: int) -> int:
-        """Fill `streams` from the latest usable snapshot, and give the layer that it is the input to."""
-        for layer in range(finished, 0, -1):
-            folder = self.folder / f"hidden-{layer}"
-            record = _read(folder / "snapshot.json")
-            if record.get("batch_tokens") == self.split.batch_tokens and _intact(folder, record):
-                for place, (hidden, batch) in enumerate(product(streams, range(batches))):
-                    hidden[batch] = read_state(folder, place, self.device)
-                return layer
-        return 0
+    def damaged(self) -> list[str]:
+        """The files of finished steps that have changed since they were written."""
+        return changed(self.folder, {k: v for record in self.records.values() for k, v in record["files"].items()})
 
     def save_sensitivity(self, index: int, tensors: dict[str, Tensor]) -> None:
         """In the background, and like a snapshot not synced."""
 
         def write(tensors: dict[str, Tensor]) -> None:
             write_tensors(path := self.folder / f"sensitivity-{index}.safetensors", tensors)
-            write_json(path.with_suffix(".json"), {"files": {path.name: digest(path)}})
+            write_record(path.with_suffix(".json"), {"ranks": self.ranks.size, "files": hashed(self.folder, [path])})
 
-        self._write_behind(write, tensors)
+        if self.ranks.leads:
+            self._write_behind(write, tensors)
 
     def has_sensitivity(self, index: int) -> bool:
-        return _intact(self.folder, _read(self.folder / f"sensitivity-{index}.json"))
+        return read_intact(self.folder / f"sensitivity-{index}.json").get("ranks") == self.ranks.size
 
     def sensitivity(self, index: int) -> dict[str, Entry]:
         return list_shard(self.folder / f"sensitivity-{index}.safetensors")
@@ -227,25 +234,14 @@ class Work:
                 path.unlink()
 
     def remove(self) -> None:
-        self._clear()  # job.json goes last, so that `only_cleanup_left` holds to the end
+        self._clear()
+        (self.folder / "lock").unlink(missing_ok=True)  # job.json goes last, so that `only_cleanup_left` holds
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Separate copies, since safetensors refuses tensors that share memory."""
     return {name: tensor.contiguous().to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()}
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
-
-
-def _intact(folder: Path, record: dict[str, Any]) -> bool:
-    files = record.get("files", {})
-    return bool(files) and all((folder / name).is_file() and digest(folder / name) == files[name] for name in files)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import os
 import shutil
+import sys
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -141,8 +143,10 @@ class Activations:
         if place != "disk":
             return like.new_empty(shape, device=self._device if place == "device" else "cpu")
         self._scratch.mkdir(exist_ok=True)
-        path = str(self._scratch / f"table{key}")
-        return torch.from_file(path, shared=True, size=math.prod(shape), dtype=like.dtype).view(shape)
+        with (path := self._scratch / f"table{key}").open("wb") as file:
+            if sys.platform == "linux":  # a mapped file that finds the disk full ends the process without a word
+                os.posix_fallocate(file.fileno(), 0, math.prod(shape) * like.itemsize)
+        return torch.from_file(str(path), shared=True, size=math.prod(shape), dtype=like.dtype).view(shape)
 
 
 def advance(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
+from torch.utils._pytree import tree_leaves
 
 from quantkit.errors import QuantkitError, gist, some
 from quantkit.model import gguf_tensors
@@ -28,6 +29,7 @@ QUANTIZATION_FILES = (
     "quantize_config.json", "quant_config.json", "hf_quant_config.json", "quantization_config.json", "quant_log.csv",
     "quantkit-recipe.yaml", "quantkit-report.json",
 )  # fmt: skip
+_POINTERS = ("auto_map", "configuration_files", "fast_tokenizer_files")  # keys that name other files
 FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -53,7 +55,16 @@ class Checkpoint:
         for path in files_in(self.folder):
             if self.folder / path not in self.shards and str(path) not in (CONFIG, INDEX, *QUANTIZATION_FILES):
                 (copies if is_weight_file(path) else side).append(path)
-        return [path for path in side if not {".git", ".cache"} & set(path.parts)], copies
+        side = [path for path in side if not {".git", ".cache"} & set(path.parts)]
+        # A link in a model from elsewhere could put any private file into a result. The hub's cache links to its blobs.
+        homes = {self.folder, *(path.resolve().parent for path in (self.folder / CONFIG, *self.shards))}
+        for path, target in ((path, (self.folder / path).resolve()) for path in side):
+            if homes.isdisjoint(target.parents) and "blobs" not in target.parts:
+                raise QuantkitError(
+                    f"{self.folder / path} points outside the model's folder, to {target}. "
+                    "Remove the link, or put a copy of the file in its place."
+                )
+        return side, copies
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -76,35 +87,49 @@ def locate(model: str | Path) -> tuple[Path, str]:
     raise QuantkitError(f"{model} is not a folder. Give a model's folder, or a hub id such as owner/name.")
 
 
+def _inside(file: Path, name: Any) -> str:
+    """The `name` that a config or an index gives to another file."""
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise QuantkitError(f"{file} points outside the model's folder, to {name}.")
+    return name
+
+
+def _check_pointers(folder: Path) -> None:
+    """transformers would follow these."""
+    for file in (folder / name for name in (CONFIG, "tokenizer_config.json") if (folder / name).is_file()):
+        config = read_json(file)
+        for name in tree_leaves([config.get(key) for key in _POINTERS]):
+            _inside(file, name or "")
+
+
 def _gguf_file(folder: Path) -> str | None:
     declared = read_json(folder / CONFIG).get("quantization_config") if (folder / CONFIG).is_file() else None
     ours = isinstance(declared, dict) and declared.get("quant_method") == gguf_tensors.METHOD and declared.get("file")
-    return Path(str(ours)).name if ours else None
+    return _inside(folder / CONFIG, ours) if ours else None
 
 
 def open_checkpoint(model: str | Path) -> Checkpoint:
     """Open a folder or a hub id, and check that every shard is whole."""
     folder, name = locate(model)
     config = read_json(folder / CONFIG)
+    _check_pointers(folder)
     if file := _gguf_file(folder):
         return Checkpoint(name, folder, config, gguf_tensors.list_file(folder / file), (folder / file,))
 
-    listed: dict[str, str] = {}
-    # transformers prefers the single file too, when a folder has both.
-    if (folder / "model.safetensors").exists():
-        names = ["model.safetensors"]
-    elif (folder / INDEX).exists():
-        listed = read_json(folder / INDEX).get("weight_map") or {}
-        names = sorted(set(listed.values()))
-    else:
+    # As in transformers, the config may name the weights, and else the single file comes before the index.
+    usual = next((each for each in ("model.safetensors", INDEX) if (folder / each).exists()), None)
+    if not (first := config.pop("transformers_weights", None) or usual):
         raise QuantkitError(
             f"{model} has neither model.safetensors nor {INDEX}. "
             "If its weights are in another container, save them again with transformers' save_pretrained."
         )
+    listed, names = dict[str, str](), [_inside(folder / CONFIG, first)]
+    if first.endswith(".json"):
+        if not isinstance(listed := read_json(folder / first).get("weight_map", {}), dict):
+            raise QuantkitError(f"{folder / first} has no weight_map that names each tensor's shard.")
+        names = sorted({_inside(folder / first, shard) for shard in listed.values()})
     tensors: dict[str, Entry] = {}
     for shard in names:
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise QuantkitError(f"{folder / INDEX} points outside the model's folder, to {shard}.")
         found = list_shard(folder / shard)
         tensors |= {key: entry for key, entry in found.items() if listed.get(key, shard) == shard}
     if lost := sorted(listed.keys() - tensors.keys()):

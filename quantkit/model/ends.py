@@ -60,10 +60,10 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
     return config | inner | {"tie_word_embeddings": False}
 
 
-def untied_copies(model: StreamedModel, trust_remote_code: bool) -> dict[str, Entry]:
+def untied_copies(model: StreamedModel) -> dict[str, Entry]:
     """The tensors, by name on disk, that the model no longer borrows once it is untied."""
     checkpoint = replace(model.checkpoint, config=untied(model.checkpoint.config))
-    free = StreamedModel(checkpoint, model.device, model.dtype, trust_remote_code)
+    free = StreamedModel(checkpoint, model.device, model.dtype, model.trust_remote_code)
     if free.tied and not getattr(free.module.config, "tie_word_embeddings", False):  # remote code reads the folder's
         raise QuantkitError(
             f"The head of {model.module.config.model_type} cannot be untied from its table. "

@@ -1,6 +1,9 @@
 """Safetensors files: writing them, and reading them one tensor at a time."""
 
+import errno
 import json
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
@@ -106,7 +109,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     try:
         save_file(tensors, path, metadata=metadata or {"format": "pt"})
     except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
+        code = int(match[1]) if (match := re.search(r"os error (\d+)", str(error))) else errno.EIO
+        raise OSError(code, os.strerror(code) if match else gist(error), str(path)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes files that only their owner can read
 
 

@@ -57,6 +57,9 @@ class StreamedModel:
         self.handovers: list[Handover] = []
         self.row_axis = 0
 
+    def in_float32(self) -> "StreamedModel":
+        return StreamedModel(self.checkpoint, self.device, torch.float32, self.trust_remote_code)
+
     def unsupported(self, reason: str) -> UnsupportedModel:
         return UnsupportedModel(f"{self.module.config.model_type} is not supported yet: {reason}.")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from quantkit.grids import Grid, Quantized
+from quantkit.ranks import ALONE, Ranks
 from quantkit.trellis import Trellises
 from quantkit.turns import Turns
 
@@ -39,6 +40,12 @@ class Problem:
     outputs: Tensor | None = None
     tokens: Tensor | None = None  # some rows of X, [B, T, K], if inputs are rounded too
     linears: Sequence[slice] = (slice(None),)  # the rows of each Linear on disk
+    ranks: Ranks = ALONE  # that have the same problem
+
+    def by_rows(self, solve: Callable[[Tensor], Quantized], weight: Tensor) -> Quantized:
+        """`solve(weight)`, with the rows shared out among the ranks unless they have scales in common."""
+        ranks = self.ranks if self.grid.block_rows == 1 else ALONE
+        return Quantized.combine(lambda part: ranks.joined(part, 1, weight.shape[1]), solve(ranks.piece(weight, 1)))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ So neither the search for channel scales nor that for clipping runs a layer. Eve
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def awq(problem: Problem) -> Solution:
     def clip(scaled: Tensor) -> Quantized:
         return Quantized.join_rows([_clip(part, hessian, grid) for part in scaled.split(rows, 1)])
 
-    return Solution(grid.in_units(weight, clip), balance)
+    return Solution(grid.in_units(weight, partial(problem.by_rows, clip)), balance)
 
 
 def _importance(hessian: Tensor) -> Tensor:

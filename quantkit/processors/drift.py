@@ -52,10 +52,10 @@ class Drift:
 
     def __init__(self, weight: Tensor, of_outputs: bool) -> None:
         self._of_outputs, (count, rows, columns) = of_outputs, weight.shape
-        self._sums = weight.new_zeros(2, count, columns, rows if of_outputs else columns, dtype=torch.float32)
+        self.sums = weight.new_zeros(2, count, columns, rows if of_outputs else columns, dtype=torch.float32)
 
     def add(self, half: int, x: Tensor, miss: Tensor) -> None:
-        self._sums[half] += x.T @ miss
+        self.sums[half] += x.T @ miss
 
     def correct(self, weight: Tensor, hessian: Tensor, most: float) -> tuple[Tensor, Tensor]:
         """The weights to aim at, in float32, and the strength that each matrix was moved with."""
@@ -64,7 +64,7 @@ class Drift:
         lower, failed = cholesky(damped)
         del damped
         with tensor_cores():
-            first, second = (torch.linalg.solve_triangular(lower, sums, upper=False) for sums in self._sums)
+            first, second = (torch.linalg.solve_triangular(lower, sums, upper=False) for sums in self.sums)
             move = torch.linalg.solve_triangular(lower.mT, first + second, upper=True)
             if not self._of_outputs:
                 first, second, move = (part @ weight.mT for part in (first, second, move))

@@ -21,6 +21,7 @@ from quantkit.kernels.trellis.rings import BLOCK, TILE
 from quantkit.processors import Problem, Solution
 from quantkit.processors.feedback import between_blocks, damped_root, factorize, pick
 from quantkit.processors.statistics import diagonal
+from quantkit.ranks import Ranks
 from quantkit.trellis import Trellis, Trellises
 
 UNFED = "coded without error feedback: the Hessian has no factorization"
@@ -61,7 +62,7 @@ def exl3(problem: Problem, effort: str | None, seed: int, trial: bool = False) -
     assert grid.codebook
     size = gain(grid.bits, grid.codebook)
     step = size * (12 * ERRORS[grid.bits - 1]) ** 0.5
-    code = partial(_noisy, step) if trial else partial(_coded, grid.bits, grid.codebook)
+    code = partial(_noisy, step) if trial else partial(_coded, problem.ranks, grid.bits, grid.codebook)
     symbols = torch.empty(count, order.shape[1] // TILE, errors.shape[2] // TILE, 256, dtype=torch.uint8, device=device)
     _sweep(errors, between_blocks(root, BLOCK), parts, size, code, symbols)
     fallbacks |= dict.fromkeys(failed, UNFED)
@@ -170,9 +171,10 @@ def _column_scales(energy: Tensor, costs: Tensor, signs: Tensor) -> tuple[Tensor
 Code = Callable[[Tensor], tuple[Tensor, Tensor]]  # from `[B, 16, N]` to the values that stand for it, and their states
 
 
-def _coded(bits: int, codebook: str, target: Tensor) -> tuple[Tensor, Tensor]:
+def _coded(ranks: Ranks, bits: int, codebook: str, target: Tensor) -> tuple[Tensor, Tensor]:
     tiles = rings.to_tiles(target)
-    states = kernels.search(tiles.view(-1, 256), bits, codebook).view(tiles.shape)
+    own = kernels.search(ranks.piece(tiles.view(-1, 256), 0), bits, codebook)
+    states = ranks.joined(own, 0, tiles.numel() // 256).view(tiles.shape)
     return rings.from_tiles(rings.lookup(states, codebook)), states
 
 

@@ -4,6 +4,8 @@ With `H = R R'` and R upper triangular, the output error is `|(W - Q) R|^2`. Col
 `q_k = round(w_k + sum over j < k of (w_j - q_j) R_jk / R_kk)`.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ from quantkit.processors.two_sided import group_order, round_two_sided
 
 
 def gptq(problem: Problem, effort: str | None) -> Solution:
-    hessian, grid, outputs = problem.hessian, problem.grid, problem.outputs
+    hessian, grid = problem.hessian, problem.grid
     energy, groups = diagonal(hessian), grid.groups(hessian.shape[-1])
     two_sided = effort == "best" and grid.has_free_scales  # it chooses them as it goes
     order = group_order(energy, groups) if two_sided else energy.argsort(descending=True, stable=True)
@@ -35,9 +37,9 @@ def gptq(problem: Problem, effort: str | None) -> Solution:
         root /= balance.gather(1, order)[:, None]
         importance /= balance.square()
     if two_sided:
-        quantized = grid.in_units(weight, lambda scaled: round_two_sided(scaled, root, order, outputs, grid))
+        quantized = grid.in_units(weight, lambda scaled: round_two_sided(problem, scaled, root, order))
     else:
-        quantized = grid.in_units(weight, lambda scaled: _round(problem, scaled, root, order, importance))
+        quantized = grid.in_units(weight, partial(problem.by_rows, partial(_round, problem, root, order, importance)))
     if failed:
         quantized[failed] = rtn(problem.weight[failed], grid, problem.linears)
         if balance is not None:
@@ -45,7 +47,7 @@ def gptq(problem: Problem, effort: str | None) -> Solution:
     return Solution(quantized, balance, fallbacks | dict.fromkeys(failed, ROUNDED))
 
 
-def _round(problem: Problem, weight: Tensor, root: Tensor, order: Tensor, importance: Tensor) -> Quantized:
+def _round(problem: Problem, root: Tensor, order: Tensor, importance: Tensor, weight: Tensor) -> Quantized:
     """With scales fixed beforehand, which leaves the order of the columns free. Uses up `weight` and `root`."""
     grid = problem.grid
     scales, zeros = choose_scales(weight, grid, problem.linears, importance / importance.mean(1, keepdim=True))

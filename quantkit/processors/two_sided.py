@@ -11,6 +11,7 @@ from torch import Tensor
 from quantkit.grids import Grid, Quantized
 from quantkit.hardware import tensor_cores
 from quantkit.kernels.levels import widened
+from quantkit.processors import Problem
 from quantkit.processors.feedback import between_blocks, factorize, pick, sweep_columns
 from quantkit.processors.statistics import diagonal
 
@@ -26,10 +27,10 @@ def group_order(energy: Tensor, groups: int) -> Tensor:
     return (among[..., None] * within.shape[2] + pick(within, among)).flatten(1)
 
 
-def round_two_sided(weight: Tensor, root: Tensor, order: Tensor, outputs: Tensor | None, grid: Grid) -> Quantized:
+def round_two_sided(problem: Problem, weight: Tensor, root: Tensor, order: Tensor) -> Quantized:
     """`root` factorizes the inputs' Hessian in `order`, which comes from `group_order`."""
-    sweeper = _GroupSweep(root, grid)
-    rows, size, feedback = _slices(weight, outputs)
+    sweeper = _GroupSweep(root, problem.grid)
+    rows, size, feedback = _slices(weight, problem.outputs)
     errors = pick(weight, rows, order)  # each slice turns into its errors
     parts = []
     with tensor_cores():
@@ -38,7 +39,7 @@ def round_two_sided(weight: Tensor, root: Tensor, order: Tensor, outputs: Tensor
             target = errors[:, part]
             if feedback is not None:
                 target = target.baddbmm(feedback[:, part, :start], errors[:, :start])
-            parts.append(sweeper.round(target))
+            parts.append(problem.by_rows(sweeper.round, target))
             errors[:, part] -= parts[-1].dequantize()
     solved, back = Quantized.join_rows(parts), rows.argsort()
     groups = order[:, :: sweeper.size].argsort()

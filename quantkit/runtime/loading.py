@@ -36,7 +36,7 @@ def load(
     becomes bfloat16 on a CPU. `adapter` is a LoRA adapter's folder or hub id, or "none"; by default the model's own is
     applied if it has one. Raises `QuantkitError` for bad input.
     """
-    target = pick_device(str(device) if device else None, None)
+    target = pick_device(str(device) if device else None)
     if dtype and (name := str(dtype).removeprefix("torch.")) not in FLOATS:
         raise QuantkitError(f"dtype cannot be {name}. Use {', '.join(FLOATS)}.")
     contents = read_contents(engines.unguarded(open_checkpoint(model)), trust_remote_code)
