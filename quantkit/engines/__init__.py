@@ -9,7 +9,7 @@ from quantkit.errors import ENGINES, QuantkitError
 from quantkit.formats import own
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import KEY, Config, Format
-from quantkit.model.checkpoint import CONFIG, Checkpoint
+from quantkit.model.checkpoint import CONFIG, SAFEGUARD, Checkpoint
 from quantkit.schemes import TRELLIS
 
 # Keys of the config that only one engine reads, with values on which it stops.
@@ -73,7 +73,7 @@ def guarded_configs(
 
 def unguarded(checkpoint: Checkpoint) -> Checkpoint:
     """Without the safeguards of an earlier result."""
-    stops = [key for key, _ in _STOPS.values() if "-would-load-" in str(checkpoint.config.get(key))]
+    stops = [key for key, _ in _STOPS.values() if SAFEGUARD in str(checkpoint.config.get(key))]
     config = {key: value for key, value in checkpoint.config.items() if key not in stops}
     if config.get("architectures"):
         config["architectures"] = [name.removesuffix(_UNKNOWN) for name in config["architectures"]]

@@ -9,7 +9,7 @@ from quantkit.recipe import as_yaml
 
 CARD = "README.md"
 _BEGIN, _END = "<!-- quantkit: begin -->", "<!-- quantkit: end -->"
-_EARLIER = re.compile(rf"(?:\A|(?:\r?\n){{2}}){_BEGIN}\r?$.*^{_END}\r?$\n?".encode(), re.DOTALL | re.MULTILINE)
+_EARLIER = re.compile(rf"^{_BEGIN}\r?$.*^{_END}\r?$\n?".encode(), re.DOTALL | re.MULTILINE)
 
 
 def with_section(card: bytes, report: dict[str, Any]) -> bytes:
@@ -19,7 +19,8 @@ def with_section(card: bytes, report: dict[str, Any]) -> bytes:
     if settings := report.get("recipe") or report.get("options"):
         parts += ["The settings:", _code("yaml", as_yaml({k: v for k, v in settings.items() if v is not None}))]
     parts += ["To use it from its folder:", _code(*_loading(report)), _END]
-    return kept + b"\n\n" * bool(kept) + "\n\n".join(parts).encode(errors="replace") + b"\n"
+    gap = b"" if not kept or kept.endswith(b"\n\n") else b"\n\n"
+    return kept + gap + "\n\n".join(parts).encode(errors="replace") + b"\n"
 
 
 def _facts(report: dict[str, Any]) -> list[tuple[str, str | None]]:

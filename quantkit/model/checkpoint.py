@@ -18,6 +18,7 @@ from quantkit.model.shards import Entry, list_shard
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 ADAPTER = "quantkit-adapter"  # the folder, within a model's, of the adapter that was made along with it
+SAFEGUARD = "-would-load-"  # in a value of the config that is there to stop a loader
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The unquantized weights in any container. Engines might load these in place of the result.
 WEIGHT_FILES = (
@@ -118,7 +119,8 @@ def open_checkpoint(model: str | Path) -> Checkpoint:
 
     # As in transformers, the config may name the weights, and else the single file comes before the index.
     usual = next((each for each in ("model.safetensors", INDEX) if (folder / each).exists()), None)
-    if not (first := config.pop("transformers_weights", None) or usual):
+    named = None if SAFEGUARD in str(config.get("transformers_weights")) else config.pop("transformers_weights", None)
+    if not (first := named or usual):
         raise QuantkitError(
             f"{model} has neither model.safetensors nor {INDEX}. "
             "If its weights are in another container, save them again with transformers' save_pretrained."
