@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -68,6 +69,14 @@ FILES = {
     "excel.csv": "\ufeff" + table(["ID", " Text"], [*enumerate(TEXTS), ["", ""]], ";"),
     "tabs.tsv.xz": lzma.compress(table(["id", "text"], enumerate(TEXTS), "\t").encode()),
     "rows.parquet": parquet(ROWS),
+    "LOUD.CSV.BZ2": bz2.compress(table(["text"], zip(TEXTS)).encode()),
+    "pile.jsonl.zst": pyarrow.compress(jsonl(ROWS).encode(), "zstd", asbytes=True),
+    "notepad.jsonl.txt": jsonl(ROWS),
+    "pandas.jsonl": jsonl([{"text": float("nan")}, *ROWS]),
+    "hinted.csv": "sep=;\r\n" + table(["id", "text"], enumerate(TEXTS), ";"),
+    "pipes.csv": table(["id", "text"], enumerate(TEXTS), "|"),
+    "typed.csv": "id, text\n" + "".join(f'0, "{text.replace('"', '""')}"\n' for text in TEXTS),
+    "merged.parquet": parquet([{"text": TEXTS[0], "Text": None}, *({"text": None, "Text": t} for t in TEXTS[1:])]),
 }
 
 
@@ -94,10 +103,31 @@ def test_a_data_set_is_streamed_with_its_config_and_split(draw, decode, tmp_path
         ("chat.jsonl", jsonl([{"messages": CHAT}])),
         ("chat.csv", table(["messages"], [[json.dumps(CHAT)]])),
         ("chat.parquet", parquet([{"messages": CHAT}])),
+        ("typed.jsonl", jsonl([{"Messages": [{"Role": "User ", "Content": "Weather?"}, CHAT[1]]}])),
     ],
 )
 def test_chat_goes_through_the_template_with_one_bos(draw, decode, tmp_path, name, content):
     assert decode(draw(write(tmp_path, name, content))[0]) == "<s><user>Weather?</s><assistant>forecast</s>"
+
+
+def test_a_table_gives_what_the_same_records_give(draw, tmp_path):
+    for column, header, record in [
+        (None, ["id", "text"], {"id": 1, "text": "    indented"}),
+        (None, ["Input IDs", "Attention Mask"], {"input_ids": [7, 8, 0], "attention_mask": [1, 1, 0]}),
+        ("dialogue", ["dialogue"], {"dialogue": CHAT}),
+    ]:
+        cells = [value if isinstance(value, str) else json.dumps(value) for value in record.values()]
+        expected = draw(write(tmp_path, "a.jsonl", jsonl([record])), column=column)
+        assert draw(write(tmp_path, "a.csv", table(header, [cells])), column=column) == expected
+
+
+def test_a_role_that_the_template_passes_over_is_named(draw, decode, tmp_path):
+    template = "{% for m in messages if m.role in ('user', 'critic') %}{{ m.content }}{% endfor %}"
+    tiny.save_tokenizer(tmp_path, template=template)
+    chats = [{"messages": [CHAT[0], {"role": role, "content": "Rain."}]} for role in ("critic", "gpt")]
+    assert decode(draw(write(tmp_path, "a.jsonl", jsonl(chats[:1])), tmp_path)[0]) == "<s>Weather?Rain."
+    with pytest.raises(QuantkitError, match="line 2: the model's chat template leaves out the role 'gpt'"):
+        draw(write(tmp_path, "b.jsonl", jsonl(chats)), tmp_path)
 
 
 def test_a_model_without_bos_or_template(draw, decode, tmp_path):
@@ -148,7 +178,22 @@ def test_token_ids_are_used_as_they_are_and_need_no_tokenizer(draw, tmp_path):
         ("a.txt.gz", gzip.compress(b"text " * 99, mtime=0)[:-9], "cannot be read"),
         ("a.parquet", b"PAR1", "not a readable Parquet"),
         ("a.xlsx", b"PK", "does not read .xlsx"),
+        ("a.jsonl.zip", b"PK", "is an archive. Unpack it"),
+        ("a.parquet.gz", gzip.compress(parquet(ROWS), mtime=0), "is an archive. Unpack it"),
+        ("a.gz", gzip.compress(jsonl(ROWS).encode(), mtime=0), "does not say what it holds"),
+        ("a.jsonl.zst", FILES["pile.jsonl.zst"][:-9], "cannot be read"),
+        ("a.jsonl.zst", jsonl(ROWS), "cannot be read"),
+        ("a.jsonl", jsonl(ROWS).encode("utf-16"), "not UTF-8"),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), "not UTF-8"),
+        ("a.jsonl", json.dumps(ROWS, indent=1), "End its name in .json"),
+        ("a.json", '[\n{"text": "x"}\n]\n]', "line 4: not valid JSON"),
+        ("a.jsonl", '{"input_ids": [5, 6], "attention_mask": ["1", "0"]}\n', "one number for each token"),
+        ("a.csv", "text,text\none,two\n", "two columns named 'text'"),
+        ("a.csv", "text,Text\none,two\n", "line 2 has two columns named text"),
+        ("a.csv", "\nsep=,\nid,text\nthe rest of a cell\n", "line 4 has no column named"),
+        ("a.csv", "My data,\nid,text\n1,x\n", "columns are 'My data'.*must start with its header"),
     ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
 def test_bad_data_is_named(draw, tmp_path, name, content, message):
     with pytest.raises(QuantkitError, match=message):

@@ -13,6 +13,14 @@ from quantkit.errors import QuantkitError, gist
 
 _TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab*", "*tiktoken*", "tekken.json")
 _FIXED_DAY = datetime(2025, 1, 1)
+_USUAL_ROLES = ("system", "user", "assistant", "tool", "ipython", "function")  # whose content templates may rewrite
+
+
+def _left_out(document: Document, text: str) -> str | None:
+    """Many templates pass over a role that they do not know."""
+    odd = (turn for turn in document.messages or () if turn["role"] not in _USUAL_ROLES)
+    lost = (turn for turn in odd if isinstance(turn["content"], str) and turn["content"].strip() not in text)
+    return next((turn["role"] for turn in lost), None)
 
 
 class Encoder:
@@ -69,11 +77,15 @@ class Encoder:
         if self.tokenizer.chat_template:
             try:
                 # Some templates print today's date, which would change the data from one day to the next.
-                return self.tokenizer.apply_chat_template(
+                text = self.tokenizer.apply_chat_template(
                     document.messages, tools=document.tools, tokenize=False, strftime_now=_FIXED_DAY.strftime
                 )
             except Exception as error:
                 problem = f"the model's chat template refuses this conversation ({gist(error)})"
+            else:
+                if not (role := _left_out(document, text)):
+                    return text
+                problem = f"the model's chat template leaves out the role {role!r}. Rename it, as to user or assistant"
         if not any_form:
             raise QuantkitError(f"{document.where}: {problem}.")
         return "\n\n".join(

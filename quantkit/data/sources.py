@@ -1,16 +1,18 @@
 """Reading records from files and from the hub."""
 
+import bz2
 import csv
+import gzip
+import io
 import json
 import lzma
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
-
-import fsspec
 
 from quantkit.errors import QuantkitError, gist
 from quantkit.model.checkpoint import HUB_ID
@@ -19,20 +21,33 @@ Record = tuple[str, Any]  # where it stands, for messages, and its content
 
 HUB_ROWS = 5000  # how far into a hub data set the sample is drawn from
 TEXT = (".txt", ".text", ".md", ".raw", "")
-_COMPRESSED = (".gz", ".bz2", ".xz")
+_RECORDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _LONGEST_CELL = (1 << 31) - 1
 
 
+def _zstd(path: Path) -> Any:
+    import pyarrow  # the standard library has Zstandard only from Python 3.14 on
+
+    return pyarrow.input_stream(path, compression="zstd")
+
+
+_UNPACK: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstd}
+
+
 def file_kind(path: Path) -> str:
+    """The ending that says what a file holds. Editors add .txt to those that they do not know."""
     name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
+    if name.suffix in _UNPACK and Path(name.stem).suffix:
+        name = Path(name.stem)
+    inner = Path(name.stem).suffix
+    return inner if name.suffix == ".txt" and inner in _RECORDS else name.suffix
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    compression = fsspec.utils.infer_compression(path.name) if path.suffix.lower() in _COMPRESSED else None
+    unpack = _UNPACK.get(path.suffix.lower())
     try:
-        with fsspec.filesystem("file").open(path, "rt", compression=compression, encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(unpack(path) if unpack else path.open("rb"), encoding="utf-8-sig") as file:
             yield file
     except UnicodeError:
         raise QuantkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
@@ -42,9 +57,14 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 
 def file_records(path: Path) -> Iterator[Record]:
     readers = {".jsonl": _jsonl, ".ndjson": _jsonl, ".json": _json, ".csv": _csv, ".tsv": _csv, ".parquet": _parquet}
-    if (reader := readers.get(file_kind(path))) is None:
-        raise QuantkitError(f"quantkit does not read {file_kind(path)} files. Use .txt, {', '.join(readers)}.")
-    return reader(path)
+    kind = file_kind(path)
+    if kind in (".zip", ".tar", ".tgz", ".7z") or (kind == ".parquet" and path.suffix.lower() in _UNPACK):
+        raise QuantkitError(f"{path} is an archive. Unpack it, and name the data file inside.")
+    if kind in _UNPACK:
+        raise QuantkitError(f"The name of {path} does not say what it holds. End it as in .txt{kind} or .jsonl{kind}.")
+    if kind not in readers:
+        raise QuantkitError(f"quantkit does not read {kind} files. Use .txt, {', '.join(readers)}.")
+    return readers[kind](path)
 
 
 def _broken(path: Path, line: int, problem: str) -> QuantkitError:
@@ -58,6 +78,10 @@ def _jsonl(path: Path) -> Iterator[Record]:
                 if line.strip():
                     yield f"{path}, line {number}", json.loads(line)
             except json.JSONDecodeError as error:
+                if number == 1 and line.strip() in ("[", "{", "[{"):
+                    raise QuantkitError(
+                        f"{path} does not have one record on each line. End its name in .json."
+                    ) from None
                 raise _broken(path, number, f"not valid JSON ({error.msg})") from None
 
 
@@ -65,33 +89,38 @@ def _json(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
         try:
             content = json.load(file)
+            rows = enumerate(content if isinstance(content, list) else [content], 1)
+            return ((f"{path}, row {number}", row) for number, row in rows)
         except json.JSONDecodeError as error:
-            if error.msg != "Extra data":
+            # The datasets library writes a record on each line, also in .json files.
+            if error.msg != "Extra data" or "\n" in error.doc[: error.pos].strip():
                 raise _broken(path, error.lineno, f"not valid JSON ({error.msg})") from None
-            yield from _jsonl(path)  # as the datasets library writes .json files
-            return
-    for number, row in enumerate(content if isinstance(content, list) else [content], 1):
-        yield f"{path}, row {number}", row
+    return _jsonl(path)
 
 
 def _csv(path: Path) -> Iterator[Record]:
     csv.field_size_limit(_LONGEST_CELL)
     with open_text(path) as file:
-        header = next((line for line in file if line.strip()), "")
-        file.seek(0)
+        # Excel's line sep=; says nothing that the header does not show.
+        lines = ((above, line) for above, line in enumerate(file) if not re.fullmatch(r"(sep=.)?\s*", line))
+        above, header = next(lines, (0, ""))
         # A header of one column shows no separator, and then the file's ending decides.
-        separator = max("\t,;" if file_kind(path) == ".tsv" else ",;\t", key=header.count)
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+        separator = max("\t,;|" if file_kind(path) == ".tsv" else ",;\t|", key=header.count)
+        spaced = f"{separator} " in header  # otherwise a space at the start of a cell belongs to its text
+        reader = csv.reader(chain([header], file), delimiter=separator, skipinitialspace=spaced, strict=True)
         try:
             rows = (row for row in reader if any(cell.strip() for cell in row))
             names = next(rows, [])
+            if twice := next((name for name in names if name.strip() and names.count(name) > 1), None):
+                raise QuantkitError(f"{path} has two columns named {twice!r}. Rename one.")
             for row in rows:
-                if any(row[len(names) :]):
-                    problem = f"{len(row)} cells under a header of {len(names)} (quote text that holds {separator!r})"
-                    raise _broken(path, reader.line_num, problem)
-                yield f"{path}, line {reader.line_num}", dict.fromkeys(names) | dict(zip(names, row, strict=False))
+                if any(cell.strip() for cell in row[len(names) :]):
+                    fix = f"quote text that holds {separator!r}, and put nothing above the header"
+                    problem = f"{len(row)} cells under a header of {len(names)} ({fix})"
+                    raise _broken(path, above + reader.line_num, problem)
+                yield f"{path}, line {above + reader.line_num}", dict(zip(names, row, strict=False))
         except csv.Error as error:
-            raise _broken(path, reader.line_num, f"not valid CSV ({error})") from None
+            raise _broken(path, above + reader.line_num, f"not valid CSV ({error})") from None
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -99,15 +128,17 @@ def _parquet(path: Path) -> Iterator[Record]:
 
     try:
         with path.open("rb") as file:
-            rows = (row for batch in parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
+            # Without a buffer size it reads a whole row group, which is often the whole file.
+            batches = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(1024)
+            rows = (row for batch in batches for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except (ArrowException, OSError) as error:
+    except (ArrowException, OSError, UnicodeError) as error:
         raise QuantkitError(f"{path} is not a readable Parquet file: {gist(error)}") from None
 
 
 def hub_records(name: str, config: str | None, split: str, least: int) -> Iterator[Record]:
     """The first rows of a hub data set, or of a folder laid out like one, streamed."""
-    looks_like_file = file_kind(Path(name)) in (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
+    looks_like_file = file_kind(Path(name)) in (".txt", *_RECORDS, *_UNPACK)
     if not Path(name).is_dir() and (looks_like_file or not HUB_ID.fullmatch(name)):
         raise QuantkitError(f"The data file {name} does not exist.")
     from datasets import load_dataset
