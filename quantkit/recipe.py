@@ -2,8 +2,9 @@
 
 import difflib
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import yaml
 from pydantic import (
@@ -14,6 +15,8 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -63,25 +66,45 @@ def _plain(name: Any) -> str:
     return str(name).strip().lower().replace("_", "-")
 
 
+def _suggestion(given: Any, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(str(given).lower(), known, n=1)
+    return f" Did you mean '{near[0]}'?" if near else ""
+
+
+def _per_channel(size: Any) -> Any:
+    if _plain(size) == "channel":
+        return PER_CHANNEL
+    if hint := _suggestion(size, ["channel"]):
+        raise ValueError(f"It is not a size.{hint}")
+    return size
+
+
 FormatName = Literal[
     "compressed-tensors", "gptq", "gptq-v2", "awq", "fp8", "mxfp4", "modelopt", "exl3", "gguf", "bitsandbytes", "qqq",
     "paroquant",
 ]  # fmt: skip
-Method = Literal["gptq", "awq", "rtn", "fp8", "exl3", "paroquant"]
+Method = Annotated[Literal["gptq", "awq", "rtn", "fp8", "exl3", "paroquant"], BeforeValidator(_plain)]
 Activations = Annotated[Literal["dynamic", "static", "none"], BeforeValidator(_plain)]
 ScaleFormat = Annotated[Literal["float", "ue8m0"], BeforeValidator(_plain)]
 Engine = Annotated[Literal["transformers", "vllm", "sglang", "exllamav3", "llama.cpp"], BeforeValidator(_plain)]
-Effort = Literal["fast", "balanced", "best"]
+Effort = Annotated[Literal["fast", "balanced", "best"], BeforeValidator(_plain)]
 Bits = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=8)]  # only a trellis can have 1
-GroupSize = Annotated[
-    int, BeforeValidator(lambda size: PER_CHANNEL if size == "channel" else size), AfterValidator(_group_holds_weights)
-]
+GroupSize = Annotated[int, BeforeValidator(_per_channel), AfterValidator(_group_holds_weights)]
 Rank = Annotated[int, Field(ge=1, le=512)]
 Texts = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would take `adapter_rank: yes` for a rank of 1."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            raise ValueError("It is not a switch: give it a value, or leave it out")
+        return value
 
 
 class DataOptions(Settings):
@@ -160,7 +183,7 @@ class RequantizeOptions(TableOptions, DataOptions):
 
 class AdaptOptions(DataOptions):
     rank: Rank = 32
-    effort: Literal["fast", "balanced"] = "balanced"
+    effort: Annotated[Literal["fast", "balanced"], BeforeValidator(_plain)] = "balanced"
     seed: int = Field(0, ge=0)
 
 
@@ -219,12 +242,14 @@ def validate[Options: Settings](kind: type[Options], settings: dict[str, Any]) -
     if place[:1] == ("embeddings",) and len(place) > 1:
         place, where, known = place[1:], "Embeddings: ", list(TableOptions.model_fields)
     name = str(place[0]) if place else "it"
-    if problem["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(name.lower(), known, n=1)
-        hint = f"Did you mean '{near[0]}'?" if near else f"The settings are: {', '.join(known)}."
-        raise QuantkitError(f"{where}There is no setting '{name}'. {hint}")
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        hint = _suggestion(name, known) or f" The settings are: {', '.join(known)}."
+        if kind is Recipe and name in Rule.model_fields and not where:
+            hint = " It belongs in a rule: indent it under 'rules:', and start each rule with a dash."
+        raise QuantkitError(f"{where}There is no setting '{name}'.{hint}")
     message = problem["msg"].removeprefix("Value error, ")
-    raise QuantkitError(f"{where}{name} cannot be {problem['input']!r}. {message}.")
+    hint = _suggestion(problem["input"], re.findall("'(.+?)'", message)) if problem["type"] == "literal_error" else ""
+    raise QuantkitError(f"{where}{name} cannot be {problem['input']!r}. {message}{'.' * (message[-1] != '?')}{hint}")
 
 
 def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
@@ -242,7 +267,7 @@ def build_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
     settings = _with_embeddings(saved | given)
     in_gguf = next((name for bits, name in ggml.BY_BITS.items() if bits == settings.get("bits")), "q4_k_m")
     usual = (_USUAL_SCHEMES | {"gguf": in_gguf}).get(_plain(settings.get("format")))
-    usual = usual or ("fp8" if settings.get("method") == "fp8" else None)
+    usual = usual or ("fp8" if _plain(settings.get("method")) == "fp8" else None)
     if usual and "scheme" not in settings and settings.get("bits") in (None, SCHEMES[usual][0].bits):
         settings = _expand_scheme(settings | {"scheme": usual})
     return validate(Recipe, _with_trellis(_with_own_format(settings)))
@@ -253,7 +278,7 @@ def _with_own_format(settings: dict[str, Any]) -> dict[str, Any]:
     name, implied = SCHEMES[settings.get("scheme")][0].name, {}
     if name:
         implied = {"format": "gguf" if name in ggml.TYPES else "bitsandbytes"}
-    elif PAROQUANT in (settings.get("method"), _plain(settings.get("format"))):
+    elif PAROQUANT in (_plain(settings.get("method")), _plain(settings.get("format"))):
         implied = {"format": PAROQUANT, "method": PAROQUANT}
     return implied | {key: value for key, value in settings.items() if value is not None or key not in implied}
 
@@ -284,15 +309,18 @@ def _with_embeddings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Plain YAML would read `layers: 1:3` in base 60, and merge two rules whose dash is missing without a word."""
+    """Plain YAML would read `1:3` in base 60 and `010` in base 8, and keep only the last of two equal keys, which
+    merges two rules whose dash is missing."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if node.tag.endswith(":int") and ":" in node.value:
             return node.value
+        if node.tag.endswith(":int") and re.fullmatch(r"-?\d+", node.value):
+            return int(node.value)
         if isinstance(node, yaml.MappingNode):
             keys = [key.value for key, _ in node.value]
-            for key in (key for key in ("match", "layers", "rules") if keys.count(key) > 1):
-                raise yaml.YAMLError(f"'{key}' is given twice from line {node.start_mark.line + 1} on.")
+            for key in (key for place, (key, _) in enumerate(node.value) if key.value in keys[:place]):
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
         return super().construct_object(node, deep)
 
 
@@ -309,17 +337,32 @@ def as_yaml(settings: dict[str, Any]) -> str:
 
 def _read(source: str | Path) -> dict[str, Any]:
     named = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
-    path = Path(source) if Path(source).is_file() else named.get(str(source))
+    path = file if (file := Path(source).expanduser()).is_file() else named.get(_plain(source))
     if path is None:
-        raise QuantkitError(f"The recipe '{source}' is neither a file nor one of: {', '.join(named)}.")
+        hint = _suggestion(source, named)
+        raise QuantkitError(f"The recipe '{source}' is neither a file nor one of: {', '.join(named)}.{hint}")
     try:
         settings = yaml.load(path.read_bytes(), _Loader)
-    except yaml.YAMLError as error:
-        hint = " Put quotes around a pattern that starts with *." if "alias" in str(error) else ""
-        raise QuantkitError(f"{path} is not valid YAML: {gist(error)}{hint}") from None
+    except yaml.reader.ReaderError:
+        raise QuantkitError(f"{path} is not plain UTF-8 text. Save it as UTF-8.") from None
+    except (yaml.YAMLError, ValueError) as error:  # the latter for a date that does not exist
+        raise QuantkitError(f"{path} is not valid YAML: {_yaml_problem(error)}") from None
     if not isinstance(settings, dict):
         raise QuantkitError(f"{path} must hold settings such as 'bits: 4', one on each line.")
-    return settings
+    return {str(key): value for key, value in settings.items()}
+
+
+def _yaml_problem(error: Exception) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+        return gist(error)
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    hints = {
+        "alias": " Put quotes around a pattern that starts with *.",
+        r"'\\t'": " Use spaces, not tabs.",
+        "mapping values|expected ':'": " Check the indentation, and that a plain space follows each colon up to there.",
+    }
+    hint = next((hint for sign, hint in hints.items() if re.search(sign, problem)), "")
+    return f"{problem} in line {error.problem_mark.line + 1}.{hint}"
 
 
 def _expand_scheme(settings: dict[str, Any]) -> dict[str, Any]:
@@ -336,7 +379,9 @@ def _expand_scheme(settings: dict[str, Any]) -> dict[str, Any]:
     elif (name := re.sub("-?a16$", "", str(name))) in SCHEMES:
         implied = {"bits": SCHEMES[name][0].bits} | ({} if name == _plain(scheme) else {"activations": "none"})
     else:
-        raise QuantkitError(f"There is no scheme '{scheme}'. Use w2a16 to w8a16, {', '.join(filter(None, SCHEMES))}.")
+        known = [*filter(None, SCHEMES)]
+        hint = _suggestion(scheme, [*known, *(f"w{bits}a16" for bits in range(2, 9))])
+        raise QuantkitError(f"There is no scheme '{scheme}'. Use w2a16 to w8a16, {', '.join(known)}.{hint}")
     for key, value in implied.items():
         if settings.get(key) not in (None, value):
             raise QuantkitError(f"The scheme {scheme} contradicts {key} {settings[key]}. Give only one of them.")

@@ -6,6 +6,7 @@ import torch
 import yaml
 
 import quantkit
+from quantkit.recipe import build_recipe
 
 MIXED = """
 bits: 4
@@ -159,3 +160,63 @@ def test_a_recipe_saved_by_the_first_release_keeps_its_meaning(llama, rows, out,
     report = quantkit.quantize(llama, out, recipe=path, dataset=rows)
     assert report["recipe"] == saved | {"dataset": "rows.jsonl", "rotate": False}
     assert all(module["drift_strength"] is None for module in report["modules"])
+
+
+TYPED = "# für später\nmethod: awq\neffort: best\nadapter_rank: 16\nrules:\n  - {layers: 10, group_size: channel}\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TYPED.replace("\n", "\r\n").encode("utf-8-sig"),
+        TYPED.encode("utf-16"),
+        TYPED.replace("awq", "AWQ").replace("best", "Best").replace("channel", "Channel").encode(),
+        TYPED.replace("16", "016").replace("10", "010").encode(),
+    ],
+    ids=["windows", "utf-16", "letter case", "leading zeros"],
+)
+def test_a_recipe_means_the_same_however_it_is_saved(tmp_path, content):
+    (path := tmp_path / "MINE.YML").write_bytes(content)
+    assert build_recipe(path, {}) == build_recipe(None, yaml.safe_load(TYPED))
+
+
+@pytest.mark.parametrize("method", ["FP8", "ParoQuant", "EXL3"])
+def test_a_method_implies_the_same_in_any_letter_case(method):
+    assert build_recipe(None, {"method": method}) == build_recipe(None, {"method": method.lower()})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("adaptor_rank: 8", "Did you mean 'adapter_rank'"),
+        ("Group-Size: 32", "Did you mean 'group_size'"),
+        ("rules: [{match: mlp, bist: 8}]", "Rule 1: .*Did you mean 'bits'"),
+        ("method: gtpq", "Did you mean 'gptq'"),
+        ("effort: balance", "Did you mean 'balanced'"),
+        ("format: compresed_tensors", "Did you mean 'compressed-tensors'"),
+        ("scheme: nvpf4", "Did you mean 'nvfp4'"),
+        ("group_size: per-channel", r"Did you mean 'channel'\?$"),
+        ("embeddings: {part: ouput}", "Embeddings: .*Did you mean 'output'"),
+        ("rules: [{method: awk}]", "Rule 1: .*Did you mean 'awq'"),
+        ("rules: [{scheme: w8a61}]", "Did you mean 'w8a16'"),
+        ("rules:\nmatch: mlp", "belongs in a rule"),
+        ("adapter_rank: yes", "adapter_rank cannot be True. It is not a switch"),
+        ("rules: [{bits: on}]", "Rule 1: bits cannot be True"),
+        ("bits: 4\nseed: 1\nbits: 8", "'bits' is given twice in line 3"),
+        ("4: bits", "no setting '4'"),
+        ("rules: [{bits: 8, 4: 5}]", "Rule 1: There is no setting '4'"),
+        ("rules:\n\t- bits: 8", "line 2. Use spaces, not tabs"),
+        ("bits:4\nseed: 1", "line 2.*space follows each colon"),
+        ("split: 2025-13-01", "not valid YAML: month"),
+        ("# für später\nbits: 4", "Save it as UTF-8"),
+    ],
+)
+def test_a_mistake_in_a_recipe_is_named(tmp_path, text, message):
+    (path := tmp_path / "mine.yaml").write_text(text, encoding="cp1252")
+    with pytest.raises(quantkit.QuantkitError, match=message):
+        build_recipe(path, {})
+
+
+def test_a_misspelt_recipe_name_gets_a_suggestion():
+    with pytest.raises(quantkit.QuantkitError, match="Did you mean 'w4a16-best'"):
+        build_recipe("w4a16-bets", {})
