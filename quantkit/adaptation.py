@@ -14,11 +14,11 @@ from quantkit.formats import lora
 from quantkit.formats.contents import read_contents
 from quantkit.hardware import calibration_dtype, pick_device
 from quantkit.loopers import calibrated
+from quantkit.loopers.alignment import require_same_shapes, rotation_signs
 from quantkit.loopers.files import hashing
 from quantkit.loopers.job import Job, run_job
 from quantkit.loopers.output import check_output
 from quantkit.loopers.work import Work
-from quantkit.model.alignment import require_same_shapes, rotation_signs
 from quantkit.model.checkpoint import Checkpoint, open_checkpoint
 from quantkit.model.ends import ends_of
 from quantkit.model.probe import probe

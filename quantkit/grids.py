@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from quantkit.kernels.levels import E2M1, E4M3, NF4, Levels, widened
+from quantkit.levels import E2M1, E4M3, NF4, Levels, widened
 
 # The smallest share of a group's range that the scale search keeps: coarser grids gain from more clipping.
 _MOST_CLIPPED = {2: 0.25, 3: 0.45, 4: 0.6, 5: 0.7, 6: 0.8, 7: 0.85, 8: 0.9}

@@ -17,6 +17,7 @@ from quantkit.loopers.layer import Layer
 from quantkit.loopers.packing import packed
 from quantkit.loopers.work import Work
 from quantkit.model.checkpoint import ADAPTER, CONFIG, Checkpoint, open_checkpoint
+from quantkit.model.gguf_tensors import with_usual_names
 from quantkit.model.prefetch import Tensors
 from quantkit.model.shards import Entry, require_finite
 from quantkit.plan import Plan, make_plan, with_rules
@@ -160,6 +161,7 @@ def _run(plan: Plan, max_memory: float | None, strict: bool, progress: Progress,
     experts = {module["name"].rpartition(".")[0]: module["tokens"] for module in modules if "tokens" in module}
     return {
         "files": _other_files(plan, work, progress),
+        "methods": sorted({module["method"] for module in modules}),
         "batch_tokens": work.split.batch_tokens,
         "fallbacks": fallbacks,
         "tokens_per_expert": experts,
@@ -169,7 +171,8 @@ def _run(plan: Plan, max_memory: float | None, strict: bool, progress: Progress,
 
 
 def _check(plan: Plan, source: Checkpoint, judge: Judge, folder: Path, report: dict[str, Any]) -> dict[str, Any]:
-    contents = read_back(result := open_result(folder), plan.coded, plan.uncoded, judge.trust_remote_code)
+    named = with_usual_names if plan.file else dict[str, Any].copy
+    contents = read_back(result := open_result(folder), named(plan.coded), named(plan.uncoded), judge.trust_remote_code)
     if plan.sample:
         grids = (grid for _, grid in plan.coded.values())
         return {"tensors": len(result.tensors)} | judge.score(result, source, plan.sample, grids)

@@ -21,10 +21,10 @@ from pydantic import (
 )
 
 from quantkit import ggml
+from quantkit.configs import CONFIGS
 from quantkit.errors import QuantkitError, gist
 from quantkit.schemes import PAROQUANT, PER_CHANNEL, SCHEMES, TRELLIS
 
-CONFIGS = Path(__file__).parent / "configs"
 _OF_SCHEME = ("activations", "scale_format", "group_size", "symmetric")  # settings that another scheme does not inherit
 _AMOUNTS = ("bits", "target_bits", "target_size")
 _USUAL_SCHEMES = {"fp8": "fp8-block", "mxfp4": "mxfp4", "bitsandbytes": "nf4", "qqq": "w4a8"}  # by format

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantkit.kernels.trellis import rings
-from quantkit.kernels.trellis.rings import BLOCK, TILE
+from quantkit import rings
+from quantkit.rings import BLOCK, TILE
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,8 @@ from quantkit.progress import Progress
 SPOT_CHECKS = 8  # Linears
 
 
-class Rejected(QuantkitError):
-    def __init__(self, fault: str) -> None:
-        super().__init__(f"The result is not published, because it is not what was planned: {fault}")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return QuantkitError, self.args
+def _rejected(fault: str) -> QuantkitError:
+    return QuantkitError(f"The result is not published, because it is not what was planned: {fault}")
 
 
 def open_result(folder: Path) -> Checkpoint:
@@ -41,12 +37,12 @@ def read_back(
     try:
         contents = read_contents(result, trusted)
     except QuantkitError as error:
-        raise Rejected(str(error)) from None
+        raise _rejected(str(error)) from None
     found = {key: _form(coded.shape, coded.codec.grid) for key, coded in contents.linears.items()}
     found |= {key: contents.rest.tensors[key].shape for key in others if key in contents.rest.tensors}
     planned = {key: _form(*each) for key, each in linears.items()} | {key: each.shape for key, each in others.items()}
     if wrong := [key for key in planned | found if planned.get(key) != found.get(key)]:
-        raise Rejected(f"{some(wrong)}; the first is {found.get(wrong[0])} and should be {planned.get(wrong[0])}.")
+        raise _rejected(f"{some(wrong)}; the first is {found.get(wrong[0])} and should be {planned.get(wrong[0])}.")
     return contents
 
 
@@ -61,7 +57,7 @@ def spot_check(contents: Contents, source: Checkpoint, modules: list[dict[str, A
         wanted = source.tensors[f"{row['name']}.weight"].read(device).float()
         missed = contents.linears[row["name"]].read(device).dequantize().sub_(wanted).norm()
         if not missed <= (1.1 * row["error"] + 1e-3) * wanted.norm():
-            raise Rejected(f"{row['name']} decodes {missed / wanted.norm():.1%} off, not {row['error']:.1%}.")
+            raise _rejected(f"{row['name']} decodes {missed / wanted.norm():.1%} off, not {row['error']:.1%}.")
 
 
 def most_kl(grids: Iterable[Grid]) -> float:
@@ -107,7 +103,8 @@ class Judge:
             scores = {key: subject.result[key] for key in ("kl", "top1_agreement")}
             return scores | {"dataset": rows.name, "tokens": rows.tokens, "held_out": unseen}
 
-        with suppress(torch.OutOfMemoryError):
-            return on(device)
-        self.progress.note("The check of the result does not fit on the GPU, so it runs on the CPU.")
+        if device.type == "cuda":
+            with suppress(torch.OutOfMemoryError):
+                return on(device)
+            self.progress.note("The check of the result does not fit on the GPU, so it runs on the CPU.")
         return on(torch.device("cpu"))

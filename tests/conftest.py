@@ -12,6 +12,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
 
 import tiny  # noqa: E402
 
+import quantkit  # noqa: E402
+
 
 def pytest_addoption(parser):
     for engine in ("vllm", "sglang", "exllamav3"):
@@ -36,6 +38,13 @@ def own_llama(llama, tmp_path):
 @pytest.fixture(scope="session")
 def rows(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", [64] * 8)
+
+
+@pytest.fixture(scope="session")
+def unbroken(llama, rows, tmp_path_factory):
+    """The files of the default job."""
+    quantkit.quantize(llama, folder := tmp_path_factory.mktemp("unbroken") / "out", dataset=rows)
+    return tiny.contents(folder)
 
 
 @pytest.fixture

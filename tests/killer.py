@@ -18,6 +18,7 @@ import torch
 
 import quantkit
 from quantkit.loopers import snapshots
+from quantkit.loopers.work import work_folder
 
 EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "shutil.copyfile", "shutil.rmtree"}
 
@@ -49,7 +50,7 @@ def forked(job, output, moment=None, delay=0):
 
 def main(folder, command, source, settings, count, publishing):
     output, old, rng = Path(folder, "run", "out"), Path(folder, "old"), random.Random(command + settings)
-    settings = json.loads(settings) | {"device": "cpu", "force": publishing}
+    work, settings = work_folder(output), json.loads(settings) | {"device": "cpu", "force": publishing}
 
     def job():
         getattr(quantkit, command)(source, output, **settings)
@@ -77,9 +78,9 @@ def main(folder, command, source, settings, count, publishing):
         assert status == -signal.SIGKILL, (status, seen[-1])
         if output.exists():
             assert tiny.contents(output) in (whole, publishing and tiny.contents(old)), seen[-1]
-        if os.listdir(output.parent) != ["out"] or tiny.contents(output) != whole:
+        if any(work.glob("*")) or tiny.contents(output) != whole:
             job()
-        assert tiny.contents(output) == whole and os.listdir(output.parent) == ["out"], seen[-1]
+        assert tiny.contents(output) == whole and not any(work.glob("*")), seen[-1]
         print("resumed after", seen[-1], flush=True)
 
 

@@ -21,8 +21,8 @@ import transformers
 import yaml
 
 import quantkit
+from quantkit import rings
 from quantkit.engines import unguarded
-from quantkit.kernels.trellis import rings
 from quantkit.model.checkpoint import open_checkpoint
 
 SETTINGS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())

@@ -102,7 +102,7 @@ def test_peft_applies_the_adapter_of_an_existing_checkpoint(kind, changes, setti
     before = tiny.contents(out)
     report = quantkit.adapt(out, adapter, reference=source, rank=16, dataset=rows)
     assert tiny.contents(out) == before and report["rotated"] == settings.get("rotate", False)
-    assert sorted(tiny.contents(adapter)) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert sorted(tiny.contents(adapter)) == ["README.md", "adapter_config.json", "adapter_model.safetensors"]
     assert bool(changes) == any("experts get no adapter" in note for note in report["notes"])
     theirs = reader.logits(with_peft(adapter)(out), ids := tiny.read_rows(rows))
     ours = kl(out, source, rows, adapter=adapter)

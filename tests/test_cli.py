@@ -8,7 +8,8 @@ import pytest
 
 from quantkit import cli
 from quantkit.cli import display
-from quantkit.recipe import CONFIGS, build_recipe
+from quantkit.configs import CONFIGS
+from quantkit.recipe import build_recipe
 
 
 @pytest.fixture

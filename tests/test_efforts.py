@@ -50,7 +50,7 @@ def test_drift_is_measured_against_the_original_stream(in_float32, monkeypatch, 
     sums, correct = [], Drift.correct
     monkeypatch.setattr(layer, "storable", lambda absorber, values, wanted, **_: torch.ones_like(wanted))
     monkeypatch.setattr(
-        Drift, "correct", lambda self, *args: sums.append(self._sums.sum(0).cpu()) or correct(self, *args)
+        Drift, "correct", lambda self, *args: sums.append(self.sums.sum(0).cpu()) or correct(self, *args)
     )
     quantkit.quantize(source, out, dataset=rows, max_memory=max_memory)
 
@@ -95,8 +95,8 @@ def test_the_streamed_backward_pass_is_the_whole_models(in_float32, monkeypatch,
         norms = (g * block.self_attn.o_proj.weight.detach().norm(dim=1)).norm(dim=1)
         outputs, trust = g.T @ (g / norms[:, None]), len(g) / (len(g) + 128)
         outputs = trust * outputs / outputs.diagonal().mean() + (1 - trust) * torch.eye(128)
-        ours = {name: saved[index][f"self_attn.o_proj.{name}"].cpu().float() for name in ("tokens", "outputs")}
-        torch.testing.assert_close(ours["tokens"], trust * norms / norms.mean() + 1 - trust, rtol=1e-2, atol=1e-3)
+        ours = {name: saved[index][f"self_attn.o_proj.{name}"].cpu().float() for name in ("tokens.0", "outputs")}
+        torch.testing.assert_close(ours["tokens.0"], trust * norms / norms.mean() + 1 - trust, rtol=1e-2, atol=1e-3)
         torch.testing.assert_close(ours["outputs"], outputs, rtol=1e-2, atol=1e-2)
 
 

@@ -12,11 +12,10 @@ from torch.nn.functional import pad
 from typer.testing import CliRunner
 
 import quantkit
-from quantkit import QuantkitError
+from quantkit import QuantkitError, rings
 from quantkit.cli import app
 from quantkit.grids import Grid
 from quantkit.kernels import trellis
-from quantkit.kernels.trellis import rings
 from quantkit.loopers.work import Work
 from quantkit.processors import Problem
 from quantkit.processors.exl3 import exl3

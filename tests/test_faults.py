@@ -32,12 +32,6 @@ class At(Progress):
             self.action()
 
 
-@pytest.fixture(scope="module")
-def unbroken(llama, rows, tmp_path_factory):
-    quantkit.quantize(llama, folder := tmp_path_factory.mktemp("unbroken") / "out", dataset=rows)
-    return tiny.contents(folder)
-
-
 @pytest.mark.parametrize(
     ("phase", "kills"), [("calibrated", 16), ("data-free", 10), ("requantize", 10), ("publish", 14)]
 )

@@ -66,6 +66,7 @@ def test_batches_hold_every_row_with_little_padding():
 
 def test_running_out_of_memory_halves_the_batches(llama, rows, out, monkeypatch):
     run, limit = StreamedModel.run_layer, [128]
+    monkeypatch.setattr("quantkit.data.sampling.HELD_OUT_LENGTH", 32)
 
     def cramped(self, index, ids, hidden):
         if index == 2 and ids.numel() > limit[0]:

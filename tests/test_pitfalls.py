@@ -63,6 +63,7 @@ def test_when_every_factorization_fails_the_run_says_so(source, rows, out, monke
     assert "14 of 14: model.layers.0.self_attn.q_proj" in CliRunner().invoke(app, command).stdout
     report = json.loads((out / "quantkit-report.json").read_text())
     assert len(report["fallbacks"]) == 14 and {module["method"] for module in report["modules"]} == {"rtn"}
+    assert report["methods"] == ["rtn"] and "14 Linears by rtn" in (out / "README.md").read_text()
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
@@ -150,6 +151,8 @@ def test_a_residual_beyond_float16_calibrates(source, rows, out):
     report = quantkit.quantize(source, out, dataset=rows, bits=8)
     assert report["activation_dtype"] != "float16" and not report["fallbacks"]
     assert config_of(out)["dtype"] == "bfloat16" and tiny.their_kl(out, source, ids) < 1e-3
+    command = ["quantize", str(source), "-o", f"{out}-awq", "--dataset", str(rows), "--format", "awq"]
+    assert CliRunner().invoke(app, command).stderr.count("overflows float16") == 1
 
 
 def test_experts_without_tokens_have_every_scale(tmp_path, out):

@@ -223,7 +223,9 @@ def test_calibration_makes_no_logits_and_eval_makes_them_in_pieces(tmp_path, out
             task()
         return [shape[:-1].numel() for shape in results.shapes if shape[-1:] == (vocabulary,) and shape[0] != 32]
 
-    assert not logits(lambda: quantkit.quantize(source, out, dataset=rows, device="cpu"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("quantkit.verification.Judge.score", lambda *_: {})  # the final check is an evaluation
+        assert not logits(lambda: quantkit.quantize(source, out, dataset=rows, device="cpu"))
     assert 1 < max(logits(lambda: quantkit.evaluate(out, dataset=rows, device="cpu"))) < 128
 
 

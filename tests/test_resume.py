@@ -1,45 +1,16 @@
 import json
 import shutil
-import signal
-import subprocess
-import sys
 
 import pytest
 import tiny
-from filelock import FileLock
 from tiny import crash
 
 import quantkit
 from quantkit.loopers import layer, output, work
 
-KILLED_RUN = """
-import os, signal, sys, quantkit, quantkit.progress
-
-class Kill(quantkit.progress.Progress):
-    def layer_finished(self, index, modules):
-        if index == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-quantkit.quantize(sys.argv[1], sys.argv[2], dataset=sys.argv[3], progress=Kill())
-"""
-
 
 def stop_in_layer_2(job):
     crash(layer.Layer, "report", 3, job)
-
-
-@pytest.fixture(scope="module")
-def unbroken(llama, rows, tmp_path_factory):
-    quantkit.quantize(llama, folder := tmp_path_factory.mktemp("unbroken") / "out", dataset=rows)
-    return tiny.contents(folder)
-
-
-def test_a_killed_process_resumes_to_the_same_bytes(llama, rows, out, unbroken):
-    assert subprocess.run([sys.executable, "-c", KILLED_RUN, llama, out, rows]).returncode == -signal.SIGKILL
-    assert not out.exists() and not list(out.parent.rglob("config.json"))
-    assert quantkit.quantize(llama, out, dataset=rows)["resumed_layers"] == 2
-    assert tiny.contents(out) == unbroken
-    assert list(out.parent.iterdir()) == [out]
 
 
 @pytest.mark.parametrize("snapshots", [1e-9, 1e18], ids=["replay", "snapshot"])
@@ -70,8 +41,8 @@ def test_finished_layers_are_not_solved_again(llama, rows, out, monkeypatch, sna
     ("owner", "name", "call", "after"),
     [
         (work, "write_tensors", 4, True),
-        (work, "write_json", 1, False),
-        (work, "write_json", 5, False),
+        (work, "write_record", 1, False),
+        (work, "write_record", 5, False),
         (output, "write_json", 3, True),
         (work.Work, "remove", 1, False),
     ],
@@ -84,7 +55,7 @@ def test_a_crash_while_writing_or_publishing(llama, rows, out, unbroken, owner, 
     assert list(out.parent.iterdir()) == [out]
 
 
-@pytest.mark.parametrize("damaged", ["model/model-00002-*", "step-0.safetensors", "step-1.json", "hidden-2/0.*"])
+@pytest.mark.parametrize("damaged", ["model/model-00002-*", "step-0.safetensors", "step-1.json", "rank-0/hidden-2/0.*"])
 def test_damaged_work_is_redone(llama, rows, out, unbroken, damaged, monkeypatch):
     monkeypatch.setattr("quantkit.loopers.snapshots.BYTES_PER_SECOND", 1e18)
     stop_in_layer_2(lambda: quantkit.quantize(llama, out, dataset=rows))
@@ -148,9 +119,3 @@ def test_the_old_result_stays_until_its_replacement_is_complete(llama, rows, out
     assert tiny.contents(out) == unbroken
     assert quantkit.quantize(llama, out, dataset=rows, bits=8, force=True)["resumed_layers"] == 2
     assert json.loads((out / output.REPORT).read_text())["recipe"]["bits"] == 8
-
-
-def test_two_runs_cannot_share_an_output(llama, out):
-    work.work_folder(out).mkdir()
-    with FileLock(work.work_folder(out) / "lock"), pytest.raises(quantkit.QuantkitError, match="Another run"):
-        quantkit.quantize(llama, out, method="rtn")

@@ -11,7 +11,7 @@ from tiny import agree, decoded
 from transformers import FineGrainedFP8Config
 
 import quantkit
-from quantkit.kernels.levels import E2M1, E4M3, FP8, widened
+from quantkit.levels import E2M1, E4M3, FP8, widened
 from quantkit.loopers import layer
 
 FLOATS = ["fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp4", "nvfp4"]

@@ -37,7 +37,8 @@ def test_a_quantized_source_gives_what_its_dense_form_gives(made, rows, out, nam
     quantkit.convert(source, dense := out.with_name("dense"), format="dense")
     quantkit.quantize(dense, expected := out.with_name("expected"), **settings)
     report = quantkit.quantize(source, out, **settings)
-    assert tiny.contents(out) == tiny.contents(expected) and "already quantized" in report["notes"][0]
+    card = {"README.md": None}  # it names the source
+    assert tiny.contents(out) | card == tiny.contents(expected) | card and "already quantized" in report["notes"][0]
     assert tiny.tensors(out)["model.layers.0.self_attn.o_proj.weight"].dtype == torch.bfloat16
 
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from test_kernels import DEVICE, seeded  # noqa: F401
 
+from quantkit import rings
 from quantkit.kernels import trellis
-from quantkit.kernels.trellis import products, rings, twins, viterbi
+from quantkit.kernels.trellis import products, twins, viterbi
 from quantkit.processors.exl3 import gain
 from quantkit.trellis import Trellis
 

@@ -23,7 +23,7 @@ CORPUS = Path(__file__).parent / "calibration.jsonl.xz"
 EVALUATION_TEXT = Path(__file__).parent / "evaluation.jsonl.xz"
 MOST_ROWS = 16384  # candidates kept from a data set; several short ones may go into a row
 HELD_OUT_ROWS, HELD_OUT_LENGTH = 4, 256
-_CHARS_PER_TOKEN = 32  # more than any tokenizer averages
+_CHARS_PER_TOKEN, _USUAL_CHARS = 32, 8  # more than any tokenizer averages on any text, and on prose or code
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def draw(
             raise QuantkitError(f"{path} is plain text and has no column '{options.column}'.")
         # Evaluation tokenizes all that it needs as one piece, so that no cut changes a token.
         needed = options.samples * length if options.samples else tokens + length
-        found = _passages(path, needed * _CHARS_PER_TOKEN if seed is None else length * 4)
+        found = _passages(path, needed * _USUAL_CHARS if seed is None else length * 4)
     else:
         split = options.split or ("test" if seed is None else "train")
         records = (

@@ -6,8 +6,8 @@ from typing import Any
 from quantkit.engines.others import without_readers
 from quantkit.engines.verdict import Verdict
 from quantkit.formats.declaration import Declaration
-from quantkit.kernels.trellis.rings import BLOCK
 from quantkit.model.exceptions import loader_results
+from quantkit.rings import BLOCK
 
 WIDEST_MLP = 55296  # ExLlamaV3 cuts a wider one into slices
 

@@ -12,7 +12,7 @@ from quantkit.formats.codec import Codec, Linear, Shape
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Config, Format, Unreadable
 from quantkit.grids import Grid
-from quantkit.kernels.levels import QUANTILES
+from quantkit.levels import QUANTILES
 from quantkit.model.shards import Derived, Entry
 from quantkit.schemes import SCHEMES
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from quantkit import kernels
 from quantkit.grids import Grid, Quantized
-from quantkit.kernels.levels import FP8, from_e2m1, to_e2m1
 from quantkit.kernels.twins import unpack
+from quantkit.levels import FP8, from_e2m1, to_e2m1
 from quantkit.model.shards import Entry
 from quantkit.trellis import Trellis
 from quantkit.turns import Turns

@@ -18,11 +18,11 @@ from quantkit.formats.format import KEY, Config, Format, Unreadable
 from quantkit.formats.gptq import CODES
 from quantkit.formats.table import is_transposed_table
 from quantkit.grids import Grid
-from quantkit.kernels.levels import FP8
-from quantkit.kernels.trellis.rings import padded
+from quantkit.levels import FP8
 from quantkit.model.checkpoint import CONFIG, Checkpoint, read_json
 from quantkit.model.shards import Derived, Entry, require_finite
 from quantkit.model.stream import StreamedModel
+from quantkit.rings import padded
 from quantkit.trellis import Trellis
 
 # Files in which older tools keep the config, and the method that each implies.

@@ -14,8 +14,8 @@ from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Config, Format, Unreadable, modules_with
 from quantkit.formats.gptqmodel import is_checked
 from quantkit.grids import Grid
-from quantkit.kernels.trellis.rings import MULTIPLIERS, TILE, padded
 from quantkit.model.shards import Derived, Entry
+from quantkit.rings import MULTIPLIERS, TILE, padded
 from quantkit.trellis import Trellis
 
 CODES, SIDE_FILE = "trellis", "quantization_config.json"

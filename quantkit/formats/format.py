@@ -51,6 +51,11 @@ class Format(ABC):
     def read(self, declared: Config, tensors: Mapping[str, Entry]) -> Iterator[tuple[str, Codec]]:
         """Each module that has codes."""
 
+    @property
+    def half_kernels(self) -> bool:
+        """Whether some of its readers compute only in float16."""
+        return self.half_scales
+
     def fitted(self, grid: Grid) -> Grid:
         """A scheme's grid, with only the scales that it can store."""
         return replace(grid, scale_format="half") if self.half_scales and not grid.floating else grid

@@ -10,7 +10,7 @@ from quantkit.formats.codec import Codec, Plain
 from quantkit.formats.declaration import Declaration
 from quantkit.formats.format import Config, Format, modules_with
 from quantkit.grids import Grid
-from quantkit.kernels.levels import FP8
+from quantkit.levels import FP8
 from quantkit.model.shards import Entry
 from quantkit.schemes import FP8_CACHE, name_of, named
 

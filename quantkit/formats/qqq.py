@@ -92,6 +92,10 @@ class Qqq(Format):
     name, methods, fused, group_sizes = "qqq", ("qqq",), False, (GROUP, PER_CHANNEL)
     holds = "w4a8 with a scale for each channel, or with groups of 128 whose scales were chosen for it"
 
+    @property
+    def half_kernels(self) -> bool:
+        return True
+
     def fitted(self, grid: Grid) -> Grid:
         if name_of(grid) != "w4a8":
             return grid

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantkit.kernels import twins
-from quantkit.kernels.levels import BORDERS, QUANTILES, Levels
+from quantkit.levels import BORDERS, QUANTILES, Levels
 
 NAME = "triton"
 OPTIONS = {"enable_fp_fusion": True}  # newer releases of Triton warn unless this is stated

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantkit.hardware import bfloat16_inputs
-from quantkit.kernels.levels import Levels
+from quantkit.levels import Levels
 
 NAME = "torch"
 

@@ -18,6 +18,7 @@ from quantkit.model.activations import Activations, Batch, advance, bytes_per_to
 from quantkit.plan import Plan
 from quantkit.progress import Progress
 
+HALF = torch.finfo(torch.float16).max
 ONE_PASS_PADDING = 2.5  # several batches take this many times the work of one, so up to here padding is cheaper
 SMALL_BATCH = 16384  # tokens; beyond a few batches, larger ones save no passes
 MOST_SOLVER_NUMBERS = {"cpu": 1 << 24, "cuda": 1 << 29}  # larger chunks of experts are no faster
@@ -114,7 +115,7 @@ def _loop(
         return None
     original = hidden.sibling() if plan.corrects_drift else None
     snapshots = Snapshots(work, model, [hidden, original] if original else [hidden], batches)
-    start = snapshots.load(finished)
+    start, watches_range = snapshots.load(finished), plan.format.half_kernels
     for index, tensors in model.read_layers(range(start, total)):
         layer = (GivenLayer if plan.given else Layer)(plan, index, tensors, work.ranks)
         if index < finished:
@@ -128,6 +129,9 @@ def _loop(
         progress.stage("Quantizing", index, total)
         measured = sensitivity.Sensitivity(work, index, model) if plan.measures_sensitivity else None
         Capture(layer, batches, hidden, original, measured, work.split.solver_numbers).run()
+        if watches_range and any(hidden[number][0].abs().max() > HALF for number in range(len(batches))):
+            watches_range = False
+            progress.note(f"The output of layer {index} overflows float16, which some kernels for this format use.")
         if work.ranks.leads:
             modules, shard = layer.report(), {} if plan.given else packed(layer)
             state = unfolded(layer) | adapter_tensors(layer)

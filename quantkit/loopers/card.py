@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections import Counter
 from typing import Any
 
 from quantkit.errors import ENGINES, grid_in_words
@@ -28,13 +29,14 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str | None]]:
     grids = [f"{each['linears']} Linears at {grid_in_words(each)}" for each in report.get("schemes", ())]
     grids += [f"{each['name']} at {grid_in_words(each)}" for each in report.get("tables", ())]
     engines = [ENGINES[name] for name, verdict in report.get("engines", {}).items() if verdict["loads"]]
-    kl = None
+    methods, kl = Counter(row["method"] for row in report.get("modules", ()) if "method" in row), None
     if "kl" in check:
         tokens = f"{check['tokens']:,} {'held-out' if check['held_out'] else 'calibration'} tokens"
         kl = f"{check['kl']:.2g} nats from {check['reference']}, on {tokens} of {check['dataset']}"
     return [
         ("Made", f"by quantkit {report['versions']['quantkit']} from {report['model']}, whose licence applies"),
         ("Format", report.get("format") or report.get("recipe", {}).get("format")),
+        ("Methods", ", ".join(f"{count} Linears by {method}" for method, count in methods.items())),
         ("Quantized", "; ".join(grids) if report.get("format") != "dense" else None),
         ("Size", f"{report['output_bytes'] / 1e6:,.1f} MB" + (f", {bits:.2f} bits a quantized weight" if bits else "")),
         ("Calibration", data and f"{data['tokens']:,} tokens of {data['dataset']}"),

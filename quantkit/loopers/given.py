@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from quantkit.loopers.alignment import balanced, not_the_original
 from quantkit.loopers.layer import Inputs, Layer
-from quantkit.model.alignment import balanced, not_the_original
 from quantkit.model.tree import InputGroup
 from quantkit.plan import Plan
 from quantkit.ranks import Ranks

@@ -9,8 +9,8 @@ import torch
 from quantkit import kernels
 from quantkit.errors import duration
 from quantkit.kernels import trellis
-from quantkit.kernels.trellis.rings import padded
 from quantkit.plan import Plan
+from quantkit.rings import padded
 
 _SIDE = 1024
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
+from quantkit.configs import CONFIGS
 from quantkit.model.stream import StreamedModel
-from quantkit.recipe import CONFIGS
 
 
 @cache

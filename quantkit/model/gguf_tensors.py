@@ -70,11 +70,15 @@ def _stacked(*experts: Tensor) -> Tensor:
     return torch.stack(experts)
 
 
+def with_usual_names(named: dict[str, Any]) -> dict[str, Any]:
+    """A file does not tell that its experts had Mixtral's."""
+    return {".".join(_MIXTRAL.get(part, part) for part in key.split(".")): value for key, value in named.items()}
+
+
 def for_file(tensors: dict[str, Entry], dialect: Dialect) -> dict[str, tuple[str, Entry]]:
     """Each tensor of the file, with its type."""
     found: dict[tuple[str, str, str], dict[int, Entry]] = defaultdict(dict)
-    for key, entry in tensors.items():
-        usual = ".".join(_MIXTRAL.get(part, part) for part in key.split("."))
+    for usual, entry in with_usual_names(tensors).items():
         parts: Any = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.*?)(?:\.(\d+)(\.\w+))?\.(\w+)", usual)
         layer, module, expert, projection, leaf = parts.groups()
         name = dialect.names[f"{module}.*{projection}" if expert else module]

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from quantkit import rings
 from quantkit.grids import Quantized
 from quantkit.hardware import tensor_cores
 from quantkit.kernels import trellis as kernels
-from quantkit.kernels.trellis import rings
-from quantkit.kernels.trellis.rings import BLOCK, TILE
 from quantkit.processors import Problem, Solution
 from quantkit.processors.feedback import between_blocks, damped_root, factorize, pick
 from quantkit.processors.statistics import diagonal
 from quantkit.ranks import Ranks
+from quantkit.rings import BLOCK, TILE
 from quantkit.trellis import Trellis, Trellises
 
 UNFED = "coded without error feedback: the Hessian has no factorization"

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantkit.grids import Grid, power_above
-from quantkit.kernels.levels import E4M3
+from quantkit.levels import E4M3
 
 
 def static_scale(peak: Tensor, grid: Grid) -> Tensor:

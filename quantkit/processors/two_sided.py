@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantkit.grids import Grid, Quantized
 from quantkit.hardware import tensor_cores
-from quantkit.kernels.levels import widened
+from quantkit.levels import widened
 from quantkit.processors import Problem
 from quantkit.processors.feedback import between_blocks, factorize, pick, sweep_columns
 from quantkit.processors.statistics import diagonal

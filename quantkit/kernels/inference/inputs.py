@@ -10,7 +10,7 @@ from quantkit.kernels.gpu import nearest
 from quantkit.kernels.inference import gpu
 from quantkit.kernels.inference.launching import follow, launch, properties
 from quantkit.kernels.inference.matrix import CHUNK, Matrix
-from quantkit.kernels.levels import FP8
+from quantkit.levels import FP8
 
 FEW_TOKENS = 16  # up to here the matmul that decodes is faster than torch's scaled one
 

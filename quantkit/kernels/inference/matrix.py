@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantkit.grids import Grid, Quantized
-from quantkit.kernels.levels import FP8, from_e2m1, to_e2m1, widened
+from quantkit.levels import FP8, from_e2m1, to_e2m1, widened
 
 CHUNK = 128  # columns
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from quantkit import rings
 from quantkit.kernels.inference.tiles import COMPILED
-from quantkit.kernels.trellis import rings
 
 MUL1, MCG, INST = (tl.constexpr(rings.MULTIPLIERS[name]) for name in ("mul1", "mcg", "3inst"))
 OFFSET, STEP, BIAS = map(tl.constexpr, (rings.OFFSET, rings.STEP, rings.BIAS))

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from quantkit import rings
 from quantkit.kernels.inference.twins import by_matrix
-from quantkit.kernels.trellis import rings
 from quantkit.trellis import Trellis
 
 

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantkit import rings
 from quantkit.kernels.gpu import OPTIONS
 from quantkit.kernels.inference.launching import properties
 from quantkit.kernels.inference.tiles import COMPILED
-from quantkit.kernels.trellis import rings
 from quantkit.kernels.trellis.hashing import value
 
 HOPS = {1: 9, 2: 5, 3: 3, 4: 2, 5: 2, 6: 2, 7: 1, 8: 1}  # steps between savings, by bits
