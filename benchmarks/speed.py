@@ -30,9 +30,9 @@ def make_model(work: Path, kind: str, layers: int, **changes: Any) -> Path:
         torch.manual_seed(0)
         sizes = {"vocab_size": VOCABULARY, "num_hidden_layers": layers, "max_position_embeddings": 8192}
         config = AutoConfig.for_model(kind, **sizes | SHAPES[kind] | changes)
-        with torch.device("cuda"):
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="5GB")
-        words = ["<unk>", "w", "1", *(f"w{number}" for number in range(1, VOCABULARY - 2))]
+        words = ["<unk>", "w", "1", *(f"w{number}" for number in range(1, config.vocab_size - 2))]
         # The peers and GGUF want one, even for token ids.
         tokenizer = Tokenizer(
             models.BPE({word: place for place, word in enumerate(words)}, [("w", "1")], unk_token="<unk>")
