@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -23,6 +24,7 @@ from quantkit.ranks import RankLost, Ranks
 
 Task = Callable[[Ranks, Progress], dict[str, Any]]  # it must be picklable
 PATIENCE = timedelta(days=1)  # ranks wait for the leader to check and publish. Launchers notice one that has died
+GRACE_SECONDS = 5  # to hear of the cause, once a rank has lost another
 
 
 def launch(
@@ -84,10 +86,10 @@ def _supervise(task: Task, devices: list[torch.device], progress: Progress) -> d
 
 def _listen(lines: dict[Any, str], progress: Progress) -> dict[str, Any]:
     """Pass on the ranks' progress until the job ends. A rank that has only lost another is not the cause."""
-    lost: Exception = RankLost("The ranks have lost each other.")
-    while lines:
+    lost = None
+    while ready := lines and wait(list(lines), GRACE_SECONDS if lost else None):
         line: Any
-        for line in wait(list(lines)):
+        for line in ready:
             try:
                 kind, content = line.recv()
             except (EOFError, ConnectionError):
@@ -100,7 +102,7 @@ def _listen(lines: dict[Any, str], progress: Progress) -> dict[str, Any]:
                 del lines[line]
             else:
                 raise content
-    raise lost
+    raise lost or RankLost
 
 
 class _Relay(Progress):
@@ -138,6 +140,9 @@ def _supervised(line: Connection) -> None:
         relay.send("report", _as_rank(pickle.loads(task), device, relay, **meeting))
     except (QuantkitError, OSError) as error:
         relay.send("error", error)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # a usual exit would wait for the other ranks
     watcher.join()
 
 

@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -101,8 +102,13 @@ class Ranks:
             raise _OutOfMemoryElsewhere
 
     def _any(self, flag: bool) -> bool:
-        _exchange(dist.all_reduce, flags := torch.tensor([int(flag)], device=self.device))
-        return bool(flags)
+        _exchange(dist.all_reduce, self._flag.fill_(flag))
+        return bool(self._flag)
+
+    @cached_property
+    def _flag(self) -> Tensor:
+        """Kept, since it is needed when no memory is left."""
+        return torch.zeros(1, dtype=torch.int32, device=self.device)
 
 
 ALONE = Ranks(torch.device("cpu"))

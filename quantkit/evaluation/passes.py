@@ -18,6 +18,7 @@ from quantkit.progress import Progress
 from quantkit.recipe import DataOptions
 
 ROWS, LENGTH = 32, 512
+READERS = {"cpu": 1, "cuda": 4}
 
 
 def measure(
@@ -101,8 +102,9 @@ def _run(
     progress: Progress,
 ) -> None:
     model = subject.model
+    ahead = READERS[model.device.type] if len(batches) == 1 else 1  # one batch is done sooner than a layer is read
     with subject.blamed():
-        for index, tensors in model.read_layers(range(len(model.layers))):
+        for index, tensors in model.read_layers(range(len(model.layers)), ahead):
             progress.stage(f"Running {subject.name}", index, len(model.layers))
             advance(model, index, tensors, batches, hidden)
             if watch:

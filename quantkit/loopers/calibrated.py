@@ -95,7 +95,7 @@ def _solver_bytes(plan: Plan) -> int:
     decoded."""
     model, groups = plan.model, [group for tree in plan.trees for group in tree.every_group]
     dense = max(sum(group.rows * group.columns for group in tree.groups if not group.experts) for tree in plan.trees)
-    layers = (3 + 2 * model.reads_ahead) * model.layer_bytes // 2 + 3 * dense * model.dtype.itemsize // 2
+    layers = (3 + 2 * bool(model.layers_ahead)) * model.layer_bytes // 2 + 3 * dense * model.dtype.itemsize // 2
     solver = _copies(plan) * 4 * max(group.columns * (group.columns + group.rows) for group in groups)
     return layers + solver + (GIB // 2 if model.device.type == "cuda" else 0)
 

@@ -22,9 +22,8 @@ from quantkit.model.stream import StreamedModel
 from quantkit.model.tree import LayerTree
 
 
-class CannotRotate(UnsupportedModel):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"--rotate cannot be exact for this model: {reason}. Leave it out.")
+def _inexact(reason: str) -> UnsupportedModel:
+    return UnsupportedModel(f"--rotate cannot be exact for this model: {reason}. Leave it out.")
 
 
 def hadamard(size: int) -> Tensor:
@@ -77,7 +76,7 @@ class _Sites:
 def rotated(model: StreamedModel, trees: list[LayerTree], signs: Tensor) -> Checkpoint:
     """The rotated view of the checkpoint. `model`, in float32, is used up in proving it exact."""
     if reason := known_exceptions(model).get("unrotated"):
-        raise CannotRotate(reason)
+        raise _inexact(reason)
     rotation = Rotation(signs)
     with rehearsal(model, head=False):
         sites = _find_sites(model, trees)
@@ -87,7 +86,7 @@ def rotated(model: StreamedModel, trees: list[LayerTree], signs: Tensor) -> Chec
 
     def derive(name: str, compute: Any, *more: str) -> None:
         if not model.names.kept_upright(name):
-            raise CannotRotate(f"{name} is stored in another layout than it runs in")
+            raise _inexact(f"{name} is stored in another layout than it runs in")
         others = tuple(model.names.entries[part] for part in more)
         for key in model.names.sources[name]:
             derived = Derived(source[key].shape, source[key].dtype, (source[key], *others), compute)
@@ -117,7 +116,7 @@ def _find_sites(model: StreamedModel, trees: list[LayerTree]) -> _Sites:
     norms, writers = {}, []
     for index, tree in enumerate(trees):
         if not tree.writers:
-            raise CannotRotate(f"layer {index} has a norm or a gate between its Linears and the residual stream")
+            raise _inexact(f"layer {index} has a norm or a gate between its Linears and the residual stream")
         seconds = {group.inlet: group.second.first for group in tree.groups if group.second}
         writers += [model.path(index, seconds.get(name, name)) for name in tree.writers]
         for group in tree.groups:
@@ -130,7 +129,7 @@ def _find_sites(model: StreamedModel, trees: list[LayerTree]) -> _Sites:
     if biased := [
         name for name in (*norms, *(v.removesuffix(".weight") for v in vectors)) if f"{name}.bias" in model.empty
     ]:
-        raise CannotRotate(f"{biased[0]} is a LayerNorm with a bias, not an RMS norm")
+        raise _inexact(f"{biased[0]} is a LayerNorm with a bias, not an RMS norm")
     ours = {
         key
         for name, keys in model.names.sources.items()
@@ -138,9 +137,9 @@ def _find_sites(model: StreamedModel, trees: list[LayerTree]) -> _Sites:
         for key in keys
     }
     if others := [key for key, entry in model.checkpoint.tensors.items() if len(entry.shape) == 2 and key not in ours]:
-        raise CannotRotate(f"{some(others, 2)}, outside the layers, may read or write the residual stream")
+        raise _inexact(f"{some(others, 2)}, outside the layers, may read or write the residual stream")
     if len(vectors) != 1:
-        raise CannotRotate("it does not end in one RMS norm with a weight")
+        raise _inexact("it does not end in one RMS norm with a weight")
     readers[head] = final = vectors[0].removesuffix(".weight")
     norm = model.module.get_submodule(final)
     x = torch.randn(1, 1, model.width, device=model.device)
@@ -170,6 +169,6 @@ def _prove(model: StreamedModel, sites: _Sites, rotation: Rotation) -> None:
             hooks.enter_context(module(name).register_forward_pre_hook(partial(undo, scales[source])))
         change = float((run() - expected).norm() / expected.norm())
     if not change < 2e-3:  # above the noise of TF32, and below the 1 / sqrt(width) that a mean makes
-        raise CannotRotate(
+        raise _inexact(
             f"a trial rotation changed its output by {change:.2%} (a norm that subtracts the mean is one cause)"
         )

@@ -106,8 +106,9 @@ class StreamedModel:
         return max(sizes) * self.dtype.itemsize
 
     @property
-    def reads_ahead(self) -> bool:
-        return 8 * self.layer_bytes < total_memory(self.device)
+    def layers_ahead(self) -> int:
+        """How many may be read before they are needed."""
+        return total_memory(self.device) // (8 * self.layer_bytes)
 
     def read_layer(self, index: int) -> Tensors:
         tensors = {name: entry.read(self.device) for name, entry in self.layer_entries(index).items()}
@@ -115,9 +116,9 @@ class StreamedModel:
         self._require_finite({self.path(index, name): tensors[name] for name in checked})
         return tensors
 
-    def read_layers(self, indices: range) -> Iterator[tuple[int, Tensors]]:
-        """The next layer is read while the caller works on this one, unless layers are very large."""
-        return prefetched(self.read_layer, indices, self.device, int(self.reads_ahead))
+    def read_layers(self, indices: range, ahead: int = 1) -> Iterator[tuple[int, Tensors]]:
+        """The next layers are read while the caller works on this one, unless they are very large."""
+        return prefetched(self.read_layer, indices, self.device, min(ahead, self.layers_ahead))
 
     def _require_finite(self, tensors: dict[str, Tensor]) -> None:
         """The error names the tensor on disk, of which one in memory may have many."""
