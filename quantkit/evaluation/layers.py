@@ -13,7 +13,7 @@ TOKENS = 512
 _ALIKE = 0.5  # quantized embeddings differ by less than this, and rotated or unrelated ones by about 1.4
 
 
-class Snapshots:
+class LayerErrors:
     """`keep` each layer of the reference. Then, for each model, `begin`, `compare` each layer, and `end`."""
 
     def __init__(self, reference: StreamedModel, batches: list[Batch], store: Activations) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from quantkit.data.sampling import Sample, draw
 from quantkit.errors import QuantkitError
-from quantkit.evaluation.layers import Snapshots
+from quantkit.evaluation.layers import LayerErrors
 from quantkit.evaluation.scores import score
 from quantkit.evaluation.subject import Subject
 from quantkit.hardware import device_memory
@@ -28,22 +28,22 @@ def measure(
     """Adds the scores to each one's `result`, and with `layers` the error after each layer."""
     with tempfile.TemporaryDirectory() as scratch:
         batches, room = _plan(subjects, reference, sample, limit)
-        original = snapshots = None
+        original = errors = None
         if reference:
             room //= 2
             original = reference.model, Activations(reference.model, room, Path(scratch, "reference"))
-            snapshots = Snapshots(reference.model, batches, original[1].sibling()) if layers else None
-            _run(reference, batches, original[1], snapshots.keep if snapshots else None, progress)
+            errors = LayerErrors(reference.model, batches, original[1].sibling()) if layers else None
+            _run(reference, batches, original[1], errors.keep if errors else None, progress)
         for number, subject in enumerate(subjects):
             if number:
                 subjects[number - 1].unload()
             subject.load()
             hidden = Activations(subject.model, room, Path(scratch, "model"))
-            if snapshots:
-                snapshots.begin(subject.model)
-            _run(subject, batches, hidden, snapshots.compare if snapshots else None, progress)
+            if errors:
+                errors.begin(subject.model)
+            _run(subject, batches, hidden, errors.compare if errors else None, progress)
             subject.result |= score((subject.model, hidden), original, batches, progress)
-            subject.result["layer_errors"] = snapshots.end() if snapshots else None
+            subject.result["layer_errors"] = errors.end() if errors else None
             hidden.clear()
     if reference:
         reference.result |= {key: subjects[0].result[f"reference_{key}"] for key in ("perplexity", "perplexity_stderr")}

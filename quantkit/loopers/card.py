@@ -32,14 +32,14 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str | None]]:
     methods, kl = Counter(row["method"] for row in report.get("modules", ()) if "method" in row), None
     if "kl" in check:
         tokens = f"{check['tokens']:,} {'held-out' if check['held_out'] else 'calibration'} tokens"
-        kl = f"{check['kl']:.2g} nats from {check['reference']}, on {tokens} of {check['dataset']}"
+        kl = f"{check['kl']:.2g} nats from {check['reference']}, on {tokens} ({check['dataset']})"
     return [
         ("Made", f"by quantkit {report['versions']['quantkit']} from {report['model']}, whose licence applies"),
         ("Format", report.get("format") or report.get("recipe", {}).get("format")),
         ("Methods", ", ".join(f"{count} Linears by {method}" for method, count in methods.items())),
         ("Quantized", "; ".join(grids) if report.get("format") != "dense" else None),
         ("Size", f"{report['output_bytes'] / 1e6:,.1f} MB" + (f", {bits:.2f} bits a quantized weight" if bits else "")),
-        ("Calibration", data and f"{data['tokens']:,} tokens of {data['dataset']}"),
+        ("Calibration", data and f"{data['tokens']:,} tokens ({data['dataset']})"),
         ("KL", kl),
         ("Expected to load in", ", ".join(engines)),
     ]
