@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import tiny
 
 from quantkit import cli
 from quantkit.cli import display
@@ -109,3 +110,24 @@ def test_options_take_precedence_over_a_recipe(tmp_path):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "recipes").glob("*.yaml")))
 def test_named_recipes(name):
     assert name.startswith(build_recipe(name, {}).label)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--method exl3 --bits 2 --head-bits 2",
+        "--method paroquant",
+        "--format gguf",
+        "--format qqq --group-size -1",
+        "--scheme nf4 --adapter-rank 2",
+        "--scheme nvfp4 --kv-cache fp8 --format modelopt",
+        "--target-bits 3.5 --embedding-scheme fp8",
+    ],
+)
+def test_every_kind_of_result_is_shown(run, tmp_path, out, options):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 128, "num_key_value_heads": 4, "vocab_size": 288}
+    tiny.save_tokenizer(source := tiny.save(tmp_path / "source", "llama", **sizes), words=True)
+    command = ["quantize", str(source), "-o", str(out), "--effort", "fast", "--samples", "4", "--seq-len", "64"]
+    status, printed, _ = run(*command, *options.split())
+    assert status == 0 and "tensors read back; KL" in printed
+    assert "Quantized" in run("inspect", out)[1]

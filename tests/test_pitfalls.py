@@ -41,7 +41,7 @@ def test_a_singular_hessian_is_damped_and_recorded_for_each_module(source, out, 
     (rows := tmp_path / "same.jsonl").write_text('{"input_ids": [7, 7, 7, 7]}')
     report = quantkit.quantize(source, out, dataset=rows, damping=0, effort="fast")
     assert any("fewer tokens (4) than columns (256)" in note for note in report["notes"])
-    assert not report["fallbacks"]  # the correlations of so few tokens are shrunk, which is enough
+    assert report["methods"] == ["gptq"]  # the correlations of so few tokens are shrunk, so nothing is only rounded
     monkeypatch.setattr("quantkit.loopers.layer.temper", lambda hessian, _: hessian)
     report = quantkit.quantize(source, out, dataset=rows, damping=0, effort="fast", force=True)
     assert report["fallbacks"] == {module["name"]: module["fallback"] for module in report["modules"]}

@@ -10,6 +10,7 @@ from quantkit.cli import display, options
 from quantkit.errors import grid_in_words
 
 app = Typer(no_args_is_help=True, help="Quantize more of a model that is quantized already.")
+_METHODS = {"rtn": "rounded", "copy": "same codes"}
 _PARTS = {"input": "Table", "output": "Head", "both": "Tied table"}
 
 
@@ -57,11 +58,7 @@ def table_facts(tables: list[dict[str, Any]]) -> list[tuple[str, str]]:
     facts = []
     for table in tables:
         words = [table["name"], grid_in_words(table), display.size(table["bytes"])]
-        words += (
-            [{"gptq": "calibrated", "rtn": "rounded", "copy": "same codes"}[table["method"]]]
-            if "method" in table
-            else []
-        )
+        words += [_METHODS.get(table["method"], "calibrated")] if "method" in table else []
         words += [f"error {table['error']:.2%}"] if table.get("error") else []
         facts.append((_PARTS[table["part"]], "; ".join(filter(None, [*words, table.get("fallback")]))))
     return facts
