@@ -121,7 +121,7 @@ def test_named_recipes(name):
         "--format qqq --group-size -1",
         "--scheme nf4 --adapter-rank 2",
         "--scheme nvfp4 --kv-cache fp8 --format modelopt",
-        "--target-bits 3.5 --embedding-scheme fp8",
+        "--target-bits 6 --embedding-scheme fp8",
     ],
 )
 def test_every_kind_of_result_is_shown(run, tmp_path, out, options):
