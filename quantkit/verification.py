@@ -61,7 +61,7 @@ def spot_check(contents: Contents, source: Checkpoint, modules: list[dict[str, A
 
 
 def most_kl(grids: Iterable[Grid]) -> float:
-    """In nats. Small models at the narrowest of these widths lose a third of it or less, and ruined ones 5 or more."""
+    """In nats. By the narrowest of these widths, at which even a small model loses about half as much at worst."""
     bits = min(min(grid.bits, grid.inputs.bits if grid.inputs else 16) for grid in grids)
     return max(2.0 ** (5 - bits), 0.5)
 
