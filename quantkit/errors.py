@@ -42,6 +42,11 @@ def grid_in_words(settings: dict[str, Any]) -> str:
     return f"{settings['scheme']} ({words}){inputs}" if inputs else words
 
 
+def rows_in_words(check: dict[str, Any]) -> str:
+    """Those that a run's final check has scored."""
+    return f"{check['tokens']:,} {'held-out' if check['held_out'] else 'calibration'} tokens ({check['dataset']})"
+
+
 def duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds < 100 else ("min", 60) if seconds < 6000 else ("hours", 3600)
     return f"{seconds / scale:.1f} {unit}"

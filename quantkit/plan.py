@@ -83,7 +83,7 @@ class Plan:
     def coded(self) -> dict[str, tuple[tuple[int, ...], Grid]]:
         """The shape and grid of all that is quantized, by name on disk."""
         linears = {key: (shape, self.declaration.grids[key]) for key, shape in self.declaration.shapes.items()}
-        return linears | {table.key: (table.shape, table.codec.grid) for table in self.tables.every}
+        return linears | self.tables.coded
 
     @property
     def uncoded(self) -> dict[str, Entry]:

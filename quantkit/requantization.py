@@ -124,10 +124,9 @@ def _check(
     _: dict[str, Any],
 ) -> dict[str, Any]:  # fmt: skip
     stays = (coded for key, coded in contents.linears.items() if key not in tables.dropped)
-    coded = {table.key: (table.shape, table.codec.grid) for table in tables.every}
-    linears = {each.module: (each.shape, each.codec.grid) for each in stays} | coded
+    linears = {each.module: (each.shape, each.codec.grid) for each in stays} | tables.coded
     read_back(result := open_result(folder), linears, tables.others(contents.rest.tensors), judge.trust_remote_code)
-    scores = judge.score(result, source, sample, (grid for _, grid in coded.values())) if sample else {}
+    scores = judge.score(result, source, sample, (grid for _, grid in tables.coded.values())) if sample else {}
     return {"tensors": len(result.tensors)} | scores
 
 

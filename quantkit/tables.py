@@ -54,6 +54,11 @@ class Tables:
         return *self.kept, *(task.table for task in self.tasks)
 
     @property
+    def coded(self) -> dict[str, tuple[tuple[int, ...], Grid]]:
+        """The shape and grid of each, by name on disk."""
+        return {table.key: (table.shape, table.codec.grid) for table in self.every}
+
+    @property
     def calibrated(self) -> bool:
         return any(task.calibrated for task in self.tasks)
 

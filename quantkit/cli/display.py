@@ -16,7 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from typer import Exit
 
-from quantkit.errors import ENGINES, duration, grid_in_words
+from quantkit.errors import ENGINES, duration, grid_in_words, rows_in_words
 from quantkit.progress import Progress
 
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
@@ -61,8 +61,7 @@ def print_report(
     check = report["check"]
     checked = f"{check['tensors']:,} tensors read back"
     if "kl" in check:
-        rows = f"{check['tokens']:,} {'held-out' if check['held_out'] else 'calibration'} tokens ({check['dataset']})"
-        checked += f"; KL {check['kl']:.3g} on {rows}"
+        checked += f"; KL {check['kl']:.3g} on {rows_in_words(check)}"
     wrote = f"{report['output']} in {duration(report['seconds'])}"
     print_facts(results, [("Wrote", wrote), ("Checked", checked), *facts(report)])
 

@@ -21,7 +21,6 @@ Record = tuple[str, Any]  # where it stands, for messages, and its content
 
 HUB_ROWS = 5000  # how far into a hub data set the sample is drawn from
 TEXT = (".txt", ".text", ".md", ".raw", "")
-_RECORDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _LONGEST_CELL = (1 << 31) - 1
 
 
@@ -40,7 +39,7 @@ def file_kind(path: Path) -> str:
     if name.suffix in _UNPACK and Path(name.stem).suffix:
         name = Path(name.stem)
     inner = Path(name.stem).suffix
-    return inner if name.suffix == ".txt" and inner in _RECORDS else name.suffix
+    return inner if name.suffix == ".txt" and inner in _READERS else name.suffix
 
 
 @contextmanager
@@ -56,15 +55,14 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 
 
 def file_records(path: Path) -> Iterator[Record]:
-    readers = {".jsonl": _jsonl, ".ndjson": _jsonl, ".json": _json, ".csv": _csv, ".tsv": _csv, ".parquet": _parquet}
     kind = file_kind(path)
     if kind in (".zip", ".tar", ".tgz", ".7z") or (kind == ".parquet" and path.suffix.lower() in _UNPACK):
         raise QuantkitError(f"{path} is an archive. Unpack it, and name the data file inside.")
     if kind in _UNPACK:
         raise QuantkitError(f"The name of {path} does not say what it holds. End it as in .txt{kind} or .jsonl{kind}.")
-    if kind not in readers:
-        raise QuantkitError(f"quantkit does not read {kind} files. Use .txt, {', '.join(readers)}.")
-    return readers[kind](path)
+    if kind not in _READERS:
+        raise QuantkitError(f"quantkit does not read {kind} files. Use .txt, {', '.join(_READERS)}.")
+    return _READERS[kind](path)
 
 
 def _broken(path: Path, line: int, problem: str) -> QuantkitError:
@@ -136,9 +134,12 @@ def _parquet(path: Path) -> Iterator[Record]:
         raise QuantkitError(f"{path} is not a readable Parquet file: {gist(error)}") from None
 
 
+_READERS = {".jsonl": _jsonl, ".ndjson": _jsonl, ".json": _json, ".csv": _csv, ".tsv": _csv, ".parquet": _parquet}
+
+
 def hub_records(name: str, config: str | None, split: str, least: int) -> Iterator[Record]:
     """The first rows of a hub data set, or of a folder laid out like one, streamed."""
-    looks_like_file = file_kind(Path(name)) in (".txt", *_RECORDS, *_UNPACK)
+    looks_like_file = file_kind(Path(name)) in (".txt", *_READERS, *_UNPACK)
     if not Path(name).is_dir() and (looks_like_file or not HUB_ID.fullmatch(name)):
         raise QuantkitError(f"The data file {name} does not exist.")
     from datasets import load_dataset

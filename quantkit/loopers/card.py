@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from quantkit.errors import ENGINES, grid_in_words
+from quantkit.errors import ENGINES, grid_in_words, rows_in_words
 from quantkit.recipe import as_yaml
 
 CARD = "README.md"
@@ -29,10 +29,8 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str | None]]:
     grids = [f"{each['linears']} Linears at {grid_in_words(each)}" for each in report.get("schemes", ())]
     grids += [f"{each['name']} at {grid_in_words(each)}" for each in report.get("tables", ())]
     engines = [ENGINES[name] for name, verdict in report.get("engines", {}).items() if verdict["loads"]]
-    methods, kl = Counter(row["method"] for row in report.get("modules", ()) if "method" in row), None
-    if "kl" in check:
-        tokens = f"{check['tokens']:,} {'held-out' if check['held_out'] else 'calibration'} tokens"
-        kl = f"{check['kl']:.2g} nats from {check['reference']}, on {tokens} ({check['dataset']})"
+    methods = Counter(row["method"] for row in report.get("modules", ()) if "method" in row)
+    kl = f"{check['kl']:.2g} nats from {check['reference']}, on {rows_in_words(check)}" if "kl" in check else None
     return [
         ("Made", f"by quantkit {report['versions']['quantkit']} from {report['model']}, whose licence applies"),
         ("Format", report.get("format") or report.get("recipe", {}).get("format")),
